@@ -1,0 +1,62 @@
+"""Several clients' rows in one pair of arrays."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from fedgtv.arrays import Array
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Rows stacked client after client, without padding.
+
+    X: (total rows, *feature shape). y: (total rows,) values or class indices. counts: (clients,).
+    """
+
+    X: Array
+    y: Array
+    counts: Array
+
+    @property
+    def n_clients(self) -> int:
+        return len(self.counts)
+
+    @cached_property
+    def offsets(self) -> Array:
+        """Client i holds rows `offsets[i]:offsets[i + 1]`."""
+        return np.concatenate([[0], np.cumsum(self.counts)]).astype(np.int64)
+
+    @cached_property
+    def owner(self) -> Array:
+        """The client of each row."""
+        return np.repeat(np.arange(self.n_clients), self.counts)
+
+    @property
+    def rank(self) -> Array:
+        """Each row's position among its client's rows."""
+        return np.arange(len(self.y)) - self.offsets[self.owner]
+
+    def of(self, client: int) -> tuple[Array, Array]:
+        rows = slice(self.offsets[client], self.offsets[client + 1])
+        return self.X[rows], self.y[rows]
+
+    def where(self, keep: Array) -> "Rows":
+        """The same clients with only the rows marked in `keep`."""
+        return Rows(self.X[keep], self.y[keep], np.bincount(self.owner[keep], minlength=self.n_clients))
+
+    def indices_of(self, clients: Array) -> Array:
+        """The rows of `clients`, in that order."""
+        counts = self.counts[clients]
+        return np.repeat(self.offsets[clients] - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+
+    def take(self, clients: Array) -> "Rows":
+        rows = self.indices_of(clients)
+        return Rows(self.X[rows], self.y[rows], self.counts[clients])
+
+    def sums(self, values: Array) -> Array:
+        """Sum (total rows,) or (total rows, width) values by client."""
+        total = len(self.y)
+        return sparse.csr_array((np.ones(total), np.arange(total), self.offsets), (self.n_clients, total)) @ values
