@@ -1,0 +1,105 @@
+"""Losses of one row as functions of its linear scores Z: (clients, rows, outputs)."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import numpy as np
+from scipy.special import expit
+
+from fedgtv.arrays import Array
+
+Hessian = tuple[Array, Callable[[Array], Array] | None]
+
+
+class Link(ABC):
+    bound: float
+    """An upper bound on the second derivative."""
+
+    @abstractmethod
+    def loss(self, Z: Array, y: Array) -> Array: ...
+
+    @abstractmethod
+    def slope(self, Z: Array, y: Array) -> Array: ...
+
+    @abstractmethod
+    def hessian(self, Z: Array, y: Array) -> Hessian:
+        """One curvature a row, and the true Hessian's product where that number only approximates it."""
+
+    def outputs(self, Z: Array) -> Array:
+        """Values, or class scores, from Z of shape (rows, outputs)."""
+        return np.column_stack([np.zeros(len(Z)), Z]) if Z.shape[1] == 1 else Z
+
+
+class SquaredError(Link):
+    bound = 2.0
+
+    def loss(self, Z: Array, y: Array) -> Array:
+        return (Z[..., 0] - y) ** 2
+
+    def slope(self, Z: Array, y: Array) -> Array:
+        return 2 * (Z - y[..., None])
+
+    def hessian(self, Z: Array, y: Array) -> Hessian:
+        return np.full(y.shape, 2.0), None
+
+    def outputs(self, Z: Array) -> Array:
+        return Z[:, 0]
+
+
+class LogLoss(Link):
+    bound = 0.25
+
+    def loss(self, Z: Array, y: Array) -> Array:
+        return np.logaddexp(0, (1 - 2 * y) * Z[..., 0])
+
+    def slope(self, Z: Array, y: Array) -> Array:
+        return expit(Z) - y[..., None]
+
+    def hessian(self, Z: Array, y: Array) -> Hessian:
+        return expit(Z[..., 0]) * expit(-Z[..., 0]), None
+
+
+class CrossEntropy(Link):
+    bound = 0.5
+
+    def loss(self, Z: Array, y: Array) -> Array:
+        Z = Z - Z.max(axis=-1, keepdims=True)
+        return np.log(np.exp(Z).sum(axis=-1)) - (Z * _one_hot(Z, y)).sum(axis=-1)
+
+    def slope(self, Z: Array, y: Array) -> Array:
+        return _softmax(Z) - _one_hot(Z, y)
+
+    def hessian(self, Z: Array, y: Array) -> Hessian:
+        P = _softmax(Z)
+        return (P * (1 - P)).max(axis=-1) / 2, lambda V: P * (V - (P * V).sum(axis=-1, keepdims=True))
+
+
+class SquaredHinge(Link):
+    """One output for two classes, and one against the rest for more."""
+
+    bound = 2.0
+
+    def loss(self, Z: Array, y: Array) -> Array:
+        return (self._shortfall(Z, y) ** 2).sum(axis=-1)
+
+    def slope(self, Z: Array, y: Array) -> Array:
+        return -2 * self._signs(Z, y) * self._shortfall(Z, y)
+
+    def hessian(self, Z: Array, y: Array) -> Hessian:
+        active = 2.0 * (self._shortfall(Z, y) > 0)
+        return active.mean(axis=-1), None if Z.shape[-1] == 1 else lambda V: active * V
+
+    def _shortfall(self, Z: Array, y: Array) -> Array:
+        return np.maximum(1 - self._signs(Z, y) * Z, 0)
+
+    def _signs(self, Z: Array, y: Array) -> Array:
+        return 2.0 * (y[..., None] if Z.shape[-1] == 1 else _one_hot(Z, y)) - 1
+
+
+def _one_hot(Z: Array, y: Array) -> Array:
+    return y[..., None] == np.arange(Z.shape[-1])
+
+
+def _softmax(Z: Array) -> Array:
+    P = np.exp(Z - Z.max(axis=-1, keepdims=True))
+    return P / P.sum(axis=-1, keepdims=True)

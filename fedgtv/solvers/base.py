@@ -1,0 +1,70 @@
+"""The interface of a GTVMin solver, which is written once for a node's whole shard of clients."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from fedgtv.arrays import Array
+from fedgtv.solvers.problem import Heard, Problem
+
+State = dict[str, Array]
+"""A node's memory. "w" is its clients' solution so far, and "send" what their neighbours hear next."""
+Scalars = dict[str, Any]
+
+
+@dataclass
+class Progress:
+    """What the coordinator knows after a round. `memory` is the solver's own, and holds only scalars.
+
+    `sums` adds up the nodes' reports; names that start with "max_" take the maximum. `target` is the squared
+    residual to reach, and `crossing()` is alpha sum A_ij v_i'v_j over the directed edges between nodes.
+    """
+
+    round: int
+    sums: dict[str, float]
+    memory: Scalars
+    target: float
+    crossing: Callable[[], float]
+
+
+class Solver(ABC):
+    """A round is one round trip: every node runs `node_step`, then the coordinator runs `coordinator_step`."""
+
+    needs: Any = ()
+    """Optional methods of `Losses` that the solver calls."""
+    squared_only: ClassVar[bool] = True
+    convex_only: ClassVar[bool] = False
+    stochastic: ClassVar[bool] = False
+    """Whether it trains for its budget of rounds, so that missing the tolerance is no surprise."""
+    default_rounds: ClassVar[int] = 20_000
+    remedy: ClassVar[str] = "check the model's gradient and the scale of the data"
+    """What to change if it diverges."""
+
+    @abstractmethod
+    def node_step(self, problem: Problem, state: State, heard: Heard, order: Scalars) -> dict[str, float]:
+        """Advance `state`, replacing arrays that the solver did not make rather than writing into them.
+
+        In the first round `state` holds only "w" and "send", both the start, and `order` only "round".
+        Report "residual", the squared norm of the optimality residual at state["w"], whenever it is known.
+        """
+
+    def coordinator_step(self, progress: Progress) -> Scalars | None:
+        """The global scalars of the next round, or None once the solution is reached."""
+        return None if progress.sums.get("residual", np.inf) <= progress.target else {}
+
+
+def dot(A: Array, B: Array) -> float:
+    return float(np.einsum("ij,ij->", A, B))
+
+
+def coupling_gradient(problem: Problem, W: Array, heard: Heard) -> Array:
+    """The squared penalty's gradient, 2 alpha sum_j A_ij (w_i - w_j)."""
+    return 2 * (problem.degree[:, None] * W - heard.weighted_sum())
+
+
+def divide_rows(A: Array, divisors: Array) -> Array:
+    """A / divisors by row, and 0 where the divisor is 0."""
+    return A / np.where(divisors > 0, divisors, np.inf)[:, None]

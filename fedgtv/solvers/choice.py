@@ -1,0 +1,56 @@
+"""From the `solver` option to a `Solver` that suits the model and the penalty."""
+
+from typing import Any
+
+from fedgtv import plugins
+from fedgtv.errors import InputError
+from fedgtv.models.base import Learner
+from fedgtv.penalties import Penalty, Squared
+from fedgtv.solvers.accelerated import Accelerated
+from fedgtv.solvers.base import Solver
+from fedgtv.solvers.conjugate_gradient import ConjugateGradient
+from fedgtv.solvers.fedgd import FedGD, FedSGD
+from fedgtv.solvers.fedrelax import FedRelax
+from fedgtv.solvers.primal_dual import PrimalDual
+
+# In the order in which "auto" tries them.
+SOLVERS: dict[str, Any] = {
+    "cg": ConjugateGradient,
+    "accelerated": Accelerated,
+    "primal_dual": PrimalDual,
+    "fedrelax": FedRelax,
+    "fedgd": FedGD,
+    "fedsgd": FedSGD,
+}
+
+
+def as_solver(spec: Any) -> Solver:
+    solver = plugins.resolve("solver", spec, SOLVERS)
+    if not isinstance(solver, Solver):
+        raise InputError(f"{type(solver).__name__} is not a solver; derive it from fedgtv.solvers.Solver")
+    return solver
+
+
+def solver_name(solver: Solver) -> str:
+    return next((name for name, kind in SOLVERS.items() if type(solver) is kind), type(solver).__name__)
+
+
+def choose_solver(wanted: Solver | None, learner: Learner, penalty: Penalty) -> Solver:
+    """`wanted` if it suits, or for None the fastest built-in solver that does."""
+    candidates = [wanted] if wanted else [kind() for kind in SOLVERS.values()]
+    for solver in candidates:
+        if _objection(solver, learner, penalty) is None:
+            return solver
+    first = candidates[0]
+    raise InputError(f"the solver {solver_name(first)!r} {_objection(first, learner, penalty)}")
+
+
+def _objection(solver: Solver, learner: Learner, penalty: Penalty) -> str | None:
+    if solver.squared_only and not isinstance(penalty, Squared):
+        return "takes only the squared penalty; use solver='auto'"
+    for method in solver.needs:
+        if method not in learner.offers:
+            return f"needs the model's `{method}` method, which this model does not have"
+    if solver.convex_only and not learner.convex:
+        return "takes only convex models; use solver='auto'"
+    return None
