@@ -1,0 +1,152 @@
+"""Affinities: checking a given one, and building one from feature rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import networkx as nx
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+from sklearn.metrics.pairwise import rbf_kernel
+from sklearn.neighbors import kneighbors_graph
+from sklearn.utils import check_array
+
+from fedgtv.clustering.limits import require_memory
+from fedgtv.errors import InputError
+
+ASYMMETRY_FROM_ROUNDING = 1e-5  # relative to the largest weight; covers single precision
+BYTES_PER_KERNEL_ENTRY = 12  # the kernel, and the block solver's copy in single precision
+
+
+@dataclass(frozen=True)
+class LandmarkKernel:
+    """W = Z K Z', never formed: Z (n, m) ties each node to landmarks, and K (m, m) is their kernel."""
+
+    membership: sparse.csr_array
+    kernel: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.membership.shape[0], self.membership.shape[0]
+
+    def __matmul__(self, X: np.ndarray) -> np.ndarray:
+        return self.membership @ (self.kernel @ (self.membership.T @ X))
+
+
+Weights = np.ndarray | sparse.csr_array | LandmarkKernel
+
+
+@dataclass(frozen=True)
+class Affinity:
+    """Symmetric, non-negative weights whose row sums `degrees` are all positive."""
+
+    weights: Weights
+    degrees: np.ndarray
+
+    def count_components(self) -> int:
+        links = self.weights.kernel if isinstance(self.weights, LandmarkKernel) else self.weights
+        if isinstance(links, np.ndarray) and links[np.argmax(links.sum(axis=1))].all():
+            return 1
+        return connected_components(sparse.csr_array(links > 0), directed=False, return_labels=False)
+
+
+def as_affinity(W: Any) -> Affinity:
+    """Check a matrix or a networkx graph.
+
+    Self-loops count once towards the degree, and repeated entries of a sparse matrix or a multigraph add up.
+    An isolated node gets a self-loop as heavy as the smallest degree, which makes it a component like any other.
+    """
+    if isinstance(W, Affinity):
+        return W
+    if isinstance(W, LandmarkKernel):
+        return Affinity(W, W @ np.ones(W.shape[0]))
+    nodes = list(W) if isinstance(W, nx.Graph) else None
+    W = _square_matrix(W)
+    names = nodes or range(W.shape[0])
+    with np.errstate(invalid="ignore", over="ignore"):
+        degrees = W @ np.ones(W.shape[0])
+    if not np.isfinite(degrees).all() or (W.data if sparse.issparse(W) else W).min(initial=0) < 0:
+        raise _bad_weight(W, names)
+    if _looks_asymmetric(W, degrees):
+        W = _symmetrized(W, names)
+        degrees = W @ np.ones(W.shape[0])
+    isolated = degrees == 0
+    if isolated.any():
+        loops = isolated * (1.0 if isolated.all() else degrees[~isolated].min())
+        W, degrees = W + sparse.diags_array(loops, format="csr"), degrees + loops
+    return Affinity(W, degrees)
+
+
+def _square_matrix(W: Any) -> Any:
+    try:
+        if isinstance(W, nx.Graph):
+            W = nx.to_scipy_sparse_array(W, dtype=float)
+        if np.iscomplexobj(W):
+            raise TypeError("it is complex")
+        W = sparse.csr_array(W, dtype=float) if sparse.issparse(W) else np.ascontiguousarray(W, dtype=float)
+    except (TypeError, ValueError, nx.NetworkXError) as error:
+        raise InputError(
+            f"the affinity must be a matrix of real numbers or a networkx graph: {error}"
+        ) from error
+    if W.ndim != 2 or W.shape[0] != W.shape[1] or W.shape[0] == 0:
+        raise InputError(
+            f"the affinity must be a square matrix with at least one node, not of shape {W.shape}; "
+            "for feature rows use affinity='rbf' or 'nearest_neighbors'"
+        )
+    return W
+
+
+def _bad_weight(W: Any, names: Sequence[Any]) -> InputError:
+    edges = sparse.coo_array(W)
+    for at in np.flatnonzero(~np.isfinite(edges.data) | (edges.data < 0))[:1]:
+        return InputError(
+            f"edge ({names[edges.row[at]]!r}, {names[edges.col[at]]!r}) has weight {edges.data[at]}; "
+            "weights must be finite and not negative"
+        )
+    return InputError("the weights are so large that their sum overflows; scale them down")
+
+
+def _looks_asymmetric(W: Any, degrees: np.ndarray) -> bool:
+    # Two products with a random vector cost far less than a transpose.
+    probe = np.random.default_rng(0).uniform(-1, 1, len(degrees))
+    return bool((np.abs(W @ probe - probe @ W) > 1e-12 * degrees).any())
+
+
+def _symmetrized(W: Any, names: Sequence[Any]) -> Any:
+    difference = abs(W - W.T)
+    i, j = np.unravel_index(difference.argmax(), W.shape)
+    if difference[i, j] > ASYMMETRY_FROM_ROUNDING * W.max():
+        raise InputError(
+            f"the affinity is not symmetric: edge ({names[i]!r}, {names[j]!r}) has weight {W[i, j]} one way "
+            f"and {W[j, i]} the other; pass (W + W.T) / 2 or an undirected graph"
+        )
+    return (W + W.T) / 2
+
+
+def feature_rows(X: Any) -> np.ndarray:
+    try:
+        return check_array(X, dtype=float)
+    except (TypeError, ValueError) as error:
+        cause = str(error).splitlines()[0]
+        raise InputError(f"the rows must be a dense (n, d) table of finite numbers: {cause}") from error
+
+
+def rbf_affinity(X: np.ndarray, gamma: float | None) -> Affinity:
+    """exp(-gamma ||x - y||^2) between different rows, with gamma = 1/d unless given."""
+    require_memory(
+        BYTES_PER_KERNEL_ENTRY * len(X) ** 2,
+        f"a dense kernel on {len(X):,} rows",
+        "use the affinity 'nearest_neighbors'",
+    )
+    kernel = rbf_kernel(X - X.mean(axis=0), gamma=gamma)  # centred, or a large offset swamps the distances
+    np.fill_diagonal(kernel, 0)
+    return as_affinity(kernel)
+
+
+def neighbor_affinity(X: np.ndarray, n_neighbors: int) -> Affinity:
+    """Weight 1 where two rows are among each other's nearest, and 1/2 where only one is."""
+    if len(X) == 1:
+        return as_affinity([[0.0]])
+    nearest = kneighbors_graph(X - X.mean(axis=0), min(n_neighbors, len(X) - 1))
+    return as_affinity((nearest + nearest.T) / 2)

@@ -1,0 +1,126 @@
+"""Clustering a federation's clients by their embeddings, with and without regard to their groups."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.base import clone
+from sklearn.metrics import pairwise_distances
+from sklearn.utils.extmath import randomized_svd
+
+from fedgtv.clustering.affinity import feature_rows
+from fedgtv.clustering.eigengap import LANDMARKS, KernelFamily
+from fedgtv.clustering.estimator import FairSpectralClustering, check_options
+from fedgtv.clustering.groups import Groups, encode_groups
+from fedgtv.clustering.limits import require_count, require_dimensions
+
+__all__ = ["ClientClusters", "cluster_clients"]
+
+COMPONENTS = 64
+ROUNDING = 1e-6  # relative to the largest value; covers training in single precision
+PROBES = 1000
+
+
+@dataclass(frozen=True)
+class ClientClusters:
+    labels: np.ndarray  # (n,), fair; equal to plain_labels without groups
+    plain_labels: np.ndarray  # (n,), with the groups ignored
+    n_clusters: int
+    coordinates: np.ndarray  # (n, 2), the embeddings' first principal components
+    notes: list[str]
+
+
+def cluster_clients(
+    embedding: np.ndarray,
+    groups: Any,
+    n_clusters: int | str,
+    *,
+    estimator: FairSpectralClustering | None = None,
+    seed: int = 0,
+) -> ClientClusters:
+    """Cluster the (n, d) rows of `embedding` into `n_clusters`, a number or "auto" for the eigengap.
+
+    Where groups shift the embeddings, the fair clusters are found after subtracting each group's mean.
+    `estimator` sets every option but n_clusters and random_state. Its affinity "precomputed" stands for
+    a Gaussian kernel of the width with the clearest eigengap, held through landmarks for many clients.
+    """
+    model = clone(estimator or FairSpectralClustering()).set_params(n_clusters=1, random_state=seed)
+    rng = check_options(model).rng
+    rows = feature_rows(embedding)
+    coded = encode_groups(groups, len(rows))
+    n, h = len(rows), len(coded.names)
+    n_landmarks = LANDMARKS
+    if not isinstance(n_clusters, str) or n_clusters != "auto":
+        require_count("n_clusters, unless 'auto',", n_clusters)
+        require_dimensions(int(n_clusters), n, h)
+        n_landmarks = max(LANDMARKS, 2 * int(n_clusters))
+
+    points, unit = _principal_components(rows, seed)
+    plain = fair = KernelFamily(points, 0.0, n_landmarks, rng)
+    notes = []
+    centered = _without_group_means(points, coded)
+    probes = rng.permutation(n)[:PROBES]
+    apart = _distance_between_groups(centered[probes], coded.codes[probes])
+    shifted = apart < 0.8 * _distance_between_groups(points[probes], coded.codes[probes])
+    if shifted:
+        # Group means are estimates, so a cluster's groups still lie `apart`: the kernel must span that.
+        fair = KernelFamily(centered, 2 * apart, n_landmarks, rng)
+        notes.append(
+            "the groups shift the embeddings, so each group's mean was subtracted for the fair clusters"
+        )
+
+    if n_clusters == "auto":
+        k = fair.count_clusters()
+        if k == 1 and shifted and (k := plain.count_clusters()) > 1:
+            notes.append("the clients differ only by group, so the fair clusters cut across the natural ones")
+        if k > n - h + 1:
+            notes.append(
+                f"the eigengap suggests {k} clusters, but {n} clients in {h} groups allow {n - h + 1}"
+            )
+            k = n - h + 1
+    else:
+        k = int(n_clusters)
+
+    def fit(kernels: KernelFamily, features: np.ndarray, attributes: Any) -> np.ndarray:
+        if k == 1:
+            return np.zeros(n, dtype=np.intp)
+        data = kernels.affinity(k) if model.affinity == "precomputed" else features
+        notes.extend(model.set_params(n_clusters=k).fit_quietly(data, attributes).notes_)
+        return model.labels_
+
+    labels = plain_labels = fit(plain, rows, None)
+    if h > 1:
+        labels = fit(fair, _without_group_means(rows, coded) if shifted else rows, groups)
+    return ClientClusters(labels, plain_labels, k, unit * points[:, :2], list(dict.fromkeys(notes)))
+
+
+def _principal_components(rows: np.ndarray, seed: int) -> tuple[np.ndarray, float]:
+    """Between 2 and COMPONENTS coordinates, and their unit. Differences from rounding alone are dropped."""
+    unit = float(np.abs(rows).max()) or 1.0
+    centered = rows / unit
+    centered -= centered.mean(axis=0)
+    if np.abs(centered).max() <= ROUNDING:
+        return np.zeros((len(rows), 2)), unit
+    directions = randomized_svd(centered, min(COMPONENTS, *rows.shape), n_iter=2, random_state=seed % 2**32)[
+        2
+    ]
+    return np.pad(centered @ directions.T, [(0, 0), (0, max(0, 2 - len(directions)))]), unit
+
+
+def _without_group_means(points: np.ndarray, groups: Groups) -> np.ndarray:
+    centered = points - pd.DataFrame(points).groupby(groups.codes).mean().to_numpy()[groups.codes]
+    return centered if np.abs(centered).max() > 1e-12 * np.abs(points).max() else np.zeros_like(points)
+
+
+def _distance_between_groups(points: np.ndarray, codes: np.ndarray) -> float:
+    """How much farther a point's nearest neighbour in another group is than its nearest in its own.
+
+    The root of the median excess in squared distance; 0 where the groups mingle, or where there is only one.
+    """
+    squares = pairwise_distances(points) ** 2
+    np.fill_diagonal(squares, np.inf)
+    same = codes[:, None] == codes
+    own, other = (squares.min(axis=1, where=mask, initial=np.inf) for mask in (same, ~same))
+    both = np.isfinite(own) & np.isfinite(other)
+    return float(np.sqrt(max(0.0, np.median(other[both] - own[both])))) if both.any() else 0.0

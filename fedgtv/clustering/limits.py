@@ -1,0 +1,37 @@
+"""Checks of sizes and options, made before any long work."""
+
+import os
+from numbers import Integral
+
+from fedgtv.errors import InputError
+
+USABLE_SHARE_OF_MEMORY = 0.75
+
+
+def physical_memory() -> float:
+    """In bytes; unlimited where the system does not say."""
+    return (
+        os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else float("inf")
+    )
+
+
+def require_memory(n_bytes: float, what: str, alternative: str) -> None:
+    usable = USABLE_SHARE_OF_MEMORY * physical_memory()
+    if n_bytes > usable:
+        raise InputError(
+            f"{what} needs {n_bytes / 1e9:,.1f} GB, and this machine can spare {usable / 1e9:,.1f} GB; {alternative}"
+        )
+
+
+def require_count(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+        raise InputError(f"{name} must be a whole number of at least 1, not {value!r}")
+
+
+def require_dimensions(k: int, n: int, n_groups: int) -> None:
+    """Each group but one takes a dimension from the embedding."""
+    if k > n - n_groups + 1:
+        raise InputError(
+            f"{k} clusters are too many: {n} nodes in {n_groups} group(s) allow at most {n - n_groups + 1} "
+            "(nodes - groups + 1)"
+        )

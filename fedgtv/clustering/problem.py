@@ -1,0 +1,76 @@
+"""The problem that every solver gets: maximise tr X'MX subject to X'X = I and Q'X = 0."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from fedgtv.clustering.affinity import Affinity, LandmarkKernel
+from fedgtv.clustering.groups import Groups
+from fedgtv.clustering.limits import require_memory
+
+
+class FairProblem:
+    """M = D^-1/2 W D^-1/2, and Q, an orthonormal basis of D^-1/2 F.
+
+    F has h - 1 columns, each a group's indicator minus its share.
+    """
+
+    def __init__(self, affinity: Affinity, groups: Groups) -> None:
+        self.weights = affinity.weights
+        self.scale = affinity.degrees**-0.5
+        self.n = len(self.scale)
+        h = len(groups.names)
+        require_memory(32 * self.n * h, f"the constraint for {h:,} groups", "use fewer, larger groups")
+        F = (groups.codes[:, None] == np.arange(h - 1)) - groups.sizes[:-1] / self.n
+        self.Q = np.linalg.qr(self.scale[:, None] * F).Q
+        self.dimension = self.n - h + 1
+
+    def multiply(self, X: np.ndarray) -> np.ndarray:
+        """M X for X of shape (n, b), without a copy of the weights."""
+        return self.scale[:, None] * (self.weights @ (self.scale[:, None] * X))
+
+    def project(self, X: np.ndarray) -> np.ndarray:
+        """P X with P = I - QQ': the nearest fair vectors."""
+        return X - self.Q @ (self.Q.T @ X)
+
+    def normalized(self, dtype: type = np.float64) -> Any:
+        """M, stored in the same way as the weights."""
+        W, scale = self.weights, self.scale
+        if isinstance(W, LandmarkKernel):
+            membership = sparse.diags_array(scale) @ W.membership
+            return LandmarkKernel(membership.astype(dtype), W.kernel.astype(dtype))
+        if isinstance(W, np.ndarray):
+            M = np.empty(W.shape, dtype)
+            for rows in range(0, self.n, 16):  # scaled in double precision, a cache-sized strip at a time
+                strip = slice(rows, rows + 16)
+                np.multiply(W[strip] * scale, scale[strip, None], out=M[strip], casting="same_kind")
+            return M
+        data = W.data * scale[W.indices]
+        data *= np.repeat(scale, np.diff(W.indptr))
+        return sparse.csr_array((data.astype(dtype, copy=False), W.indices, W.indptr), shape=W.shape)
+
+    @cached_property
+    def trivial(self) -> np.ndarray:
+        """D^1/2 1, normalised: always fair, with eigenvalue 1."""
+        root_degrees = self.scale.min() / self.scale
+        return root_degrees / np.linalg.norm(root_degrees)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a solver may be told. `None` leaves a value to the solver."""
+
+    rng: np.random.Generator
+    tol: float | None = None
+    max_iter: int | None = None
+    device: str | None = None
+
+
+@dataclass(frozen=True)
+class Solution:
+    vectors: np.ndarray  # X, (n, k)
+    converged: bool
+    product: np.ndarray | None = None  # M X in double precision, where the solver has it already

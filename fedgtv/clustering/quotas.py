@@ -1,0 +1,61 @@
+"""How many members of each group each cluster gets."""
+
+import numpy as np
+from scipy import sparse
+from scipy.optimize import LinearConstraint, milp
+
+from fedgtv.errors import RunError
+
+ROUNDING = 1e-9
+PRICE_OF_IMBALANCE = 1e3  # for a member beyond the bounds, against 1 for a member moved
+
+
+def share_bounds(group_sizes: np.ndarray, slack: float) -> tuple[np.ndarray, np.ndarray]:
+    """The lowest and highest share of a cluster that each group may have."""
+    shares = group_sizes / group_sizes.sum()
+    return (1 - slack) * shares, shares / np.maximum(1 - slack, shares)
+
+
+def count_bounds(table: np.ndarray, slack: float) -> tuple[np.ndarray, np.ndarray]:
+    """The (k, h) bounds on a table with these row and column sums, rounded outwards to whole members."""
+    low, high = share_bounds(table.sum(axis=0), slack)
+    sizes = table.sum(axis=1, keepdims=True)
+    return np.floor(sizes * low + ROUNDING), np.ceil(sizes * high - ROUNDING)
+
+
+def is_balanced(table: np.ndarray, slack: float) -> bool:
+    low, high = count_bounds(table, slack)
+    return bool(((low <= table) & (table <= high)).all())
+
+
+def margins(k: int, h: int) -> tuple[sparse.csr_array, sparse.csr_array]:
+    """The matrices that take a flattened (k, h) table to its row sums and to its column sums."""
+    return (
+        sparse.kron(sparse.eye_array(k), np.ones((1, h)), format="csr"),
+        sparse.kron(np.ones((1, k)), sparse.eye_array(h), format="csr"),
+    )
+
+
+def nearest_balanced(table: np.ndarray, slack: float, pinned: np.ndarray) -> np.ndarray:
+    """The table within the bounds, with the same sums, that moves the fewest members.
+
+    No cell falls below `pinned`; where that rules the bounds out, they are missed by as little as possible.
+    Each cell is a sum of segments with rising prices, so this is a network flow, and its optimum is whole.
+    """
+    if is_balanced(table, slack):
+        return table
+    low, high = count_bounds(table, slack)
+    ceiling = np.broadcast_to(table.sum(axis=1, keepdims=True), table.shape)
+    knots = np.maximum(pinned, np.sort([pinned, low, table, high, ceiling], axis=0))
+    middles = (knots[:-1] + knots[1:]) / 2
+    prices = np.sign(middles - table) + PRICE_OF_IMBALANCE * np.sign(middles - np.clip(middles, low, high))
+    free = table - pinned
+    sums = np.concatenate([free.sum(axis=1), free.sum(axis=0)])
+    result = milp(
+        prices.ravel(),
+        constraints=LinearConstraint(sparse.hstack([sparse.vstack(margins(*table.shape))] * 4), sums, sums),
+        bounds=(0, np.diff(knots, axis=0).ravel()),
+    )
+    if not result.success:
+        raise RunError(f"could not balance the clusters: {result.message}")
+    return pinned + np.rint(result.x.reshape(prices.shape).sum(axis=0)).astype(np.intp)

@@ -1,0 +1,59 @@
+"""s-FSC (Wang et al. 2023): Lanczos on P(I - M)P + sigma (I - P), with P = I - QQ' never formed."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+from scipy.linalg.blas import dsymv
+from scipy.sparse.linalg import ArpackNoConvergence, LinearOperator, eigsh
+
+from fedgtv.clustering.problem import FairProblem, Settings, Solution
+from fedgtv.clustering.solvers import dense
+from fedgtv.errors import RunError
+
+SIGMA = 3.0  # above 2, the largest eigenvalue of I - M
+SMALLEST_SUBSPACE = 20
+SAME_EIGENVALUE = 1e-10
+
+
+def solve(problem: FairProblem, k: int, settings: Settings) -> Solution:
+    if k + 1 >= problem.dimension:  # ARPACK cannot return the whole spectrum
+        return dense.solve(problem, k, settings)
+    M = problem.normalized()
+    multiply = partial(dsymv, 1.0, M.T) if isinstance(M, np.ndarray) else M.__matmul__
+    values, X = _smallest(multiply, problem.Q, k, settings)
+    # One Krylov sequence can miss copies of a repeated eigenvalue, so look for a better vector beside X.
+    while True:
+        (value,), missed = _smallest(multiply, np.hstack([problem.Q, X]), 1, settings)
+        worst = np.argmax(values)
+        if value >= values[worst] - max(SAME_EIGENVALUE, settings.tol or 0):
+            return Solution(np.linalg.qr(problem.project(X[:, np.argsort(values)])).Q, converged=True)
+        values[worst], X[:, worst] = value, missed[:, 0]
+
+
+def _smallest(
+    multiply: Callable[[np.ndarray], np.ndarray], Q: np.ndarray, k: int, settings: Settings
+) -> tuple[np.ndarray, np.ndarray]:
+    """The k lowest eigenpairs of I - M orthogonal to Q.
+
+    The eigenvalues come back raised by 1: ARPACK's tolerance is relative, and the lowest would be 0.
+    """
+    n = len(Q)
+
+    def operator(x: np.ndarray) -> np.ndarray:
+        fair = x - Q @ (Q.T @ x)
+        y = fair - multiply(fair)
+        return x + y - Q @ (Q.T @ y) + SIGMA * (x - fair)
+
+    try:
+        return eigsh(
+            LinearOperator((n, n), operator, dtype=float),
+            k,
+            which="SA",
+            ncv=min(n, max(4 * k, SMALLEST_SUBSPACE)),
+            v0=settings.rng.standard_normal(n),
+            tol=settings.tol or 0,
+            maxiter=settings.max_iter,
+        )
+    except ArpackNoConvergence as error:
+        raise RunError("the solver 'arpack' did not converge; raise max_iter or tol") from error
