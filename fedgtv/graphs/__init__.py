@@ -1,0 +1,1 @@
+"""Similarity graphs: what clients release, and the rules that link them."""
