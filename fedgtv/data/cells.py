@@ -1,0 +1,208 @@
+"""What the cells of one column mean: text, numbers or dates."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fedgtv.arrays import Array
+from fedgtv.data.limits import MAX_MAGNITUDE
+from fedgtv.errors import InputError
+
+NO_VALUE = (
+    "",
+    "na",
+    "n/a",
+    "n.a.",
+    "#n/a",
+    "nan",
+    "nat",
+    "null",
+    "none",
+    "?",
+    ".",
+    "-",
+    "--",
+    "\u2013",
+    "\u2014",
+)
+
+_GAPS = " '\u2019\u00a0\u202f\u2009"
+_CURRENCY = "[$€£¥₹]"
+_EXPONENT = r"(?:[eE][+-]?\d+)?"
+_WITH_POINT = rf"[+-]?(?:(?:[1-9]\d{{0,2}}(?:(?:,\d\d)*[,{_GAPS}]\d{{3}})+|\d+)(?:\.\d*)?|\.\d+){_EXPONENT}"
+_WITH_COMMA = rf"[+-]?(?:(?:[1-9]\d{{0,2}}(?:[.{_GAPS}]\d{{3}})+|\d+)(?:,\d+)?|,\d+){_EXPONENT}"
+
+_MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_DAY_AND_MONTH = r"(\d{1,2})[-/.] ?(\d{1,2})[-/.] ?(?:\d{4}|\d{2})"
+_DATE = (
+    rf"(?:\d{{4}}[-/.]\d{{1,2}}[-/.]\d{{1,2}}|\d{{4}}-(?:0[1-9]|1[0-2])|{_DAY_AND_MONTH}"
+    rf"|(?:[a-z]+, )?(?:\d{{1,2}}[-. ]+{_MONTH}|{_MONTH}[. ]+\d{{1,2}})[-,. ]+\d{{2,4}})(?:(?:,? |T)\d.*)?"
+)
+
+
+def locate(column: pd.Series, marked: Array) -> str:
+    """Name the first marked cell, for a message. Files are indexed by line, and folders by file and line."""
+    position = int(np.argmax(marked))
+    label = column.index[position]
+    place = f"row {label}"
+    if column.index.names[-1] == "line":
+        place = f"line {label[1]} of {label[0]}" if isinstance(label, tuple) else f"line {label}"
+    return f"{str(column.iloc[position])[:60]!r} in column {str(column.name)!r}, {place},"
+
+
+def to_text(column: pd.Series) -> pd.Series:
+    """The cells as unpadded text, empty where missing. Whole floats lose their ".0", as in a spreadsheet."""
+    text = column.astype("str").fillna("")
+    if column.dtype.kind == "f":
+        return text.str.removesuffix(".0")
+    return text.str.strip()
+
+
+def distinct_text(column: pd.Series) -> tuple[Array, pd.Series]:
+    """(codes, texts) with `texts[codes]` the column's text, so that slow work is done once per distinct cell."""
+    codes, texts = pd.factorize(to_text(column))
+    return codes, pd.Series(texts, dtype="str")
+
+
+def without(column: pd.Series, missing: Sequence[str]) -> pd.Series:
+    """Blank the cells that hold one of the user's markers for a missing value."""
+    if not missing:
+        return column
+    marked = to_text(column).isin(missing)
+    if pd.api.types.is_numeric_dtype(column):
+        marked |= column.isin(pd.to_numeric(list(missing), errors="coerce"))
+    return column.mask(marked)
+
+
+def _bare(texts: pd.Series) -> pd.Series:
+    """Drop currency and percent signs, and spell every kind of minus as a hyphen."""
+    texts = texts.str.replace("[\u2212\u2013]", "-", regex=True)
+    texts = texts.str.replace(r"^\((.*\d.*)\)$", r"-\1", regex=True)
+    texts = texts.str.replace(rf"^([+-]?){_CURRENCY}[{_GAPS}]*", r"\1", regex=True)
+    texts = texts.str.replace(rf"[{_GAPS}]*(?:{_CURRENCY}|%)$", "", regex=True)
+    return texts.str.replace(r"^([\d.,]+)-$", r"-\1", regex=True)
+
+
+def _readings(texts: pd.Series) -> tuple[Array, Array]:
+    """Each text's value with a decimal point and with a decimal comma; NaN where it has none."""
+    bare = _bare(texts)
+    unit = np.where(texts.str.endswith("%"), 100.0, 1.0)
+
+    def read(pattern: str, thousands: str) -> Array:
+        digits = bare.where(bare.str.fullmatch(pattern)).str.replace(f"[{thousands}{_GAPS}]", "", regex=True)
+        return (
+            pc.cast(pa.array(digits.str.replace(",", ".")), pa.float64()).to_numpy(zero_copy_only=False)
+            / unit
+        )
+
+    return read(_WITH_POINT, ","), read(_WITH_COMMA, ".")
+
+
+def _marks_shown(point: Array, comma: Array) -> set[str]:
+    only = {".": np.isnan(comma) & ~np.isnan(point), ",": np.isnan(point) & ~np.isnan(comma)}
+    return {mark for mark, cells in only.items() if cells.any()}
+
+
+def decimal_marks(frame: pd.DataFrame) -> set[str]:
+    """The decimal marks that a table of text proves: "1,5" does, "1,500" does not."""
+    return _marks_shown(*_readings(pd.Series(pd.unique(frame.to_numpy().ravel()), dtype="str")))
+
+
+def _plain_numbers(column: pd.Series) -> Array | None:
+    """The values of a typed column, or of text that needs no interpretation."""
+    if column.dtype.kind in "biuf":
+        return column.to_numpy(dtype=float, na_value=np.nan)
+    if column.attrs.get("decimal", ".") == ".":
+        with suppress(pa.ArrowInvalid):
+            text = to_text(column)
+            return pc.cast(pa.array(text.mask(text.isin(["", "NA"]))), pa.float64()).to_numpy(
+                zero_copy_only=False
+            )
+    return None
+
+
+def parse_numbers(column: pd.Series, decimal: str | None = None) -> tuple[Array, Array]:
+    """(values, unreadable): NaN for missing and for unreadable cells, and which cells are unreadable.
+
+    "1,234" is settled by the column's other cells, then by what its file shows (`attrs["decimal"]`, None where
+    the file leaves it open), then by `decimal`. If none settles it, it is refused.
+    """
+    if (values := _plain_numbers(column)) is not None:
+        return values, np.zeros(len(values), dtype=bool)
+    codes, texts = distinct_text(column)
+    point, comma = _readings(texts)
+    marks = _marks_shown(point, comma) or {column.attrs.get("decimal") or decimal}
+    values = np.where(np.isnan(point) | (~np.isnan(comma) & (marks == {","})), comma, point)
+    lower = texts.str.lower()
+    values[lower.str.fullmatch("[+-]?inf(?:inity)?").to_numpy()] = np.inf
+    unreadable = (np.isnan(values) & ~lower.isin(NO_VALUE).to_numpy())[codes]
+    open_cells = np.abs(point - comma) > 0
+    if marks == {None} and "decimal" not in column.attrs:
+        open_cells &= texts.str.contains(",").to_numpy()
+    if marks not in ({"."}, {","}) and open_cells.any() and not unreadable.any():
+        first = np.argmax(open_cells)
+        raise InputError(
+            f"{locate(column, codes == first)} could be {point[first]:g} or {comma[first]:g}; "
+            "set decimal to '.' or ',', or save the file without thousands separators"
+        )
+    return values[codes], unreadable
+
+
+def check_numbers(column: pd.Series, values: Array, unreadable: Array, advice: str = "") -> Array:
+    if unreadable.any():
+        raise InputError(f"{locate(column, unreadable)} is not a number{advice}")
+    if (huge := np.abs(values) > MAX_MAGNITUDE).any():
+        raise InputError(f"{locate(column, huge)} is infinite or larger than {MAX_MAGNITUDE:g}")
+    return values
+
+
+def to_numbers(column: pd.Series, decimal: str | None = None) -> Array:
+    """The column as floats, NaN where missing. A cell that is not a finite number is refused."""
+    return check_numbers(column, *parse_numbers(column, decimal))
+
+
+def holds_dates(column: pd.Series) -> bool:
+    """Whether most of the first filled cells are written as dates."""
+    if column.dtype.kind in "Mbiuf":
+        return column.dtype.kind == "M"
+    text = to_text(column)
+    sample = text[text != ""].iloc[:1000]
+    sample = sample[~sample.str.lower().isin(NO_VALUE)]
+    return 2 * sample.str.fullmatch(_DATE, case=False).sum() > len(sample)
+
+
+def to_days(column: pd.Series, day_first: bool | None = None) -> Array:
+    """Dates as days since 1970 in UTC, NaN where missing. 01/02/2024 needs `day_first` or a clearer neighbour."""
+    if column.dtype.kind == "M":
+        return _days(pd.to_datetime(column, utc=True))
+    codes, texts = distinct_text(column)
+    dates = texts.where(texts.str.fullmatch(_DATE, case=False))
+    stamps = pd.to_datetime(dates, format="ISO8601", utc=True, errors="coerce").dt.as_unit("us")
+    others = dates[stamps.isna()].dropna()
+    if len(others):
+        first, second = others.str.extract(f"^{_DAY_AND_MONTH}").astype(float).to_numpy().T
+        if day_first is None and (first > 12).any() != (second > 12).any():
+            day_first = bool((first > 12).any())
+        if day_first is None and (unsettled := np.abs(first - second) > 0).any():
+            raise InputError(
+                f"{locate(column, codes == others.index[unsettled][0])} could have its day or its month first; "
+                "set day_first to true or false, or write dates as 2024-01-31"
+            )
+        # Spelling the order out keeps pandas from swapping day and month where the stated order does not fit.
+        swapped = others.str.replace(re.compile(r"^(\d{1,2})[-/.] ?(\d{1,2})[-/.] ?"), r"\2/\1/", regex=True)
+        others = (swapped if day_first else others).mask((second if day_first else first) > 12)
+        stamps[others.index] = pd.to_datetime(others, format="mixed", utc=True, errors="coerce").dt.as_unit(
+            "us"
+        )
+    if (unreadable := (stamps.isna() & ~texts.str.lower().isin(NO_VALUE)).to_numpy()[codes]).any():
+        raise InputError(f"{locate(column, unreadable)} is not a date")
+    return _days(stamps)[codes]
+
+
+def _days(stamps: pd.Series) -> Array:
+    return ((stamps - pd.Timestamp(0, unit="s", tz="UTC")) / pd.Timedelta(days=1)).to_numpy(dtype=float)

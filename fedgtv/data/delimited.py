@@ -1,0 +1,107 @@
+"""Split a text file into cells."""
+
+import csv
+import io
+from pathlib import Path
+
+import charset_normalizer
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.csv
+
+from fedgtv.data.limits import MAX_COLUMNS
+from fedgtv.errors import InputError
+
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_32", "cp1252"]
+SAMPLE_BYTES = 2**20
+SAMPLE_LINES = 200
+
+
+def read_delimited(path: Path, delimiters: str, encoding: str | None) -> pd.DataFrame:
+    """Every record as a row of text, indexed by its line. `attrs` holds the delimiter and the encoding."""
+    content, encoding = _as_utf8(path, encoding)
+    head = content[:SAMPLE_BYTES].decode(errors="ignore")
+    sample = io.StringIO(head, newline=None).readlines()[:SAMPLE_LINES]
+    try:
+        widths = {mark: [len(row) for row in csv.reader(sample, delimiter=mark)] for mark in delimiters}
+        # The mark that splits the most lines. In a tie the earlier one wins, since cells often hold commas.
+        delimiter = max(widths, key=lambda mark: sum(width > 1 for width in widths[mark]))
+        cells = _split(content, delimiter, max(widths[delimiter], default=0), path)
+    except (csv.Error, pa.ArrowInvalid) as error:
+        raise InputError(f"{path} is not a well-formed table; look for an unclosed quote ({error})") from None
+    cells.attrs = {"delimiter": delimiter, "encoding": encoding}
+    return cells
+
+
+def _as_utf8(path: Path, encoding: str | None) -> tuple[bytes, str]:
+    candidates = [encoding] if encoding else ENCODINGS
+    match = charset_normalizer.from_path(
+        path, cp_isolation=candidates, threshold=10, preemptive_behaviour=False
+    ).best()
+    if match is None or "\0" in str(match):
+        expected = encoding or "UTF-8, UTF-16 or Windows-1252"
+        raise InputError(f"{path} is not text in {expected}; set encoding, or save it as CSV UTF-8")
+    return str(match).lstrip("\ufeff").rstrip("\x1a").encode(), match.encoding
+
+
+def _split(content: bytes, delimiter: str, width: int, path: Path) -> pd.DataFrame:
+    if width == 0:
+        raise InputError(f"{path} is empty")
+    if width > MAX_COLUMNS:
+        raise InputError(f"{path} has {width:,} columns; the limit is {MAX_COLUMNS:,}")
+    uneven: dict[int, str] = {}
+
+    def set_aside(row: pyarrow.csv.InvalidRow) -> str:
+        uneven[row.number] = row.text
+        return "skip"
+
+    names = [str(position) for position in range(width)]
+    table = pyarrow.csv.read_csv(
+        pa.BufferReader(content),
+        pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=2**24),
+        pyarrow.csv.ParseOptions(
+            delimiter=delimiter,
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+            invalid_row_handler=set_aside,
+        ),
+        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
+    )
+    cells = table.to_pandas()
+    n_records = len(cells) + len(uneven)
+    cells.index = pd.RangeIndex(1, n_records + 1)[: len(cells)]
+    if uneven:
+        cells.index = np.delete(np.arange(1, n_records + 1), np.array(list(uneven)) - 1)
+        rows = [_padded(text, delimiter, width, f"line {line} of {path}") for line, text in uneven.items()]
+        cells = pd.concat([cells, pd.DataFrame(rows, list(uneven), names, dtype="str")]).sort_index()
+    if b'"' in content:
+        cells.index = _first_lines(content, delimiter, cells.index, path)
+    return cells.rename_axis("line")
+
+
+def _padded(text: str, delimiter: str, width: int, place: str) -> list[str]:
+    row = next(csv.reader([text], delimiter=delimiter), [])
+    if "".join(row[width:]).strip():
+        raise InputError(
+            f"{place} has {len(row)} cells where others have {width}; quote cells that hold {delimiter!r}"
+        )
+    return row[:width] + [""] * (width - len(row))
+
+
+def _first_lines(content: bytes, delimiter: str, records: pd.Index, path: Path) -> pd.Index:
+    """The line on which each record starts. Arrow lets a stray quote swallow lines, so check those that span any."""
+    if content.count(b"\n") + (not content.endswith(b"\n")) == len(records):
+        return records
+    reader = csv.reader(
+        io.TextIOWrapper(io.BytesIO(content), "utf-8", newline=""), delimiter=delimiter, strict=True
+    )
+    starts = [1]
+    try:
+        for _ in reader:
+            starts.append(reader.line_num + 1)
+    except csv.Error:
+        raise InputError(
+            f"line {starts[-1]} of {path} has a quote that is not closed at the end of its cell"
+        ) from None
+    return pd.Index(starts[:-1])

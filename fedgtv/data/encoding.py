@@ -1,0 +1,205 @@
+"""The map between the user's data and the model's numbers, fitted from the nodes' summaries."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from fedgtv.arrays import Array
+from fedgtv.data import cells
+from fedgtv.data.columns import Layout, Notation
+from fedgtv.data.features import Categorical, Numeric, fit_features, match_labels
+from fedgtv.data.files import find_column, name_key
+from fedgtv.data.limits import check_cells
+from fedgtv.data.rows import Rows
+from fedgtv.data.stacking import as_array, as_features, as_targets, first_not_finite
+from fedgtv.data.summaries import Summary
+from fedgtv.data.targets import Target, check_task, fit_target
+from fedgtv.errors import FedGTVWarning, InputError, some
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How features and targets become what a model trains on. Arrays pass as given; tables have `columns`."""
+
+    target: Target
+    feature_shape: tuple[int, ...]
+    columns: list[Numeric | Categorical] | None = None
+    client_column: str | None = None
+    notation: Notation = field(default_factory=Notation)
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def from_summaries(cls, summaries: Iterable[Summary], task: str | None = None) -> "Encoding":
+        """Pool every node's `FederatedData.summary()`. `task` is what the model needs, if it cares."""
+        check_task(task)
+        summaries = [summary for summary in summaries if summary["rows"]]
+        if not summaries:
+            raise InputError("no client has a training row")
+        stated = _agreed("task", (summary["task"] for summary in summaries if summary["task"]))
+        if task and stated and task != stated:
+            raise InputError(f"the model is for {task}, but the data's task is {stated}")
+        targets = [summary["target"] for summary in summaries]
+        tables = [summary["table"] for summary in summaries]
+        notes: list[str] = []
+        if _agreed("kind of data", ("table" if table else "arrays" for table in tables)) == "arrays":
+            shape = _agreed("shape of a row", (tuple(summary["feature_shape"]) for summary in summaries))
+            return cls(fit_target(targets, None, task or stated, notes), shape, notes=notes)
+        _agreed("target", (name_key(table["target"]) for table in tables))
+        target = fit_target(targets, tables[0]["target"], task or stated, notes)
+        columns = fit_features(tables, sum(summary["rows"] for summary in summaries), notes)
+        width = sum(len(column.names) for column in columns)
+        check_cells(
+            max(summary["rows"] for summary in summaries), width, "with its categories encoded, the table"
+        )
+        return cls(target, (width,), columns, tables[0]["client"], _notation(tables[0]["notation"]), notes)
+
+    @property
+    def task(self) -> str:
+        return "regression" if self.classes is None else "classification"
+
+    @property
+    def classes(self) -> list[Any] | None:
+        return self.target.classes
+
+    @property
+    def n_classes(self) -> int:
+        return len(self.classes or ())
+
+    @property
+    def feature_names(self) -> list[str] | None:
+        return None if self.columns is None else [name for column in self.columns for name in column.names]
+
+    @property
+    def target_name(self) -> str | None:
+        return self.target.name
+
+    @property
+    def target_scale(self) -> float:
+        return self.target.scale
+
+    def features(self, X: Any) -> Array:
+        """(rows, *feature_shape) from an array; for tables, from a DataFrame or an array of the raw columns."""
+        if self.columns is not None:
+            frame = (
+                X
+                if isinstance(X, pd.DataFrame)
+                else self._as_frame(X, [column.name for column in self.columns])
+            )
+            raw = [frame[find_column(frame, column.name)] for column in self.columns]
+            return self._join(map(self._read, self.columns, raw), len(frame))
+        X = as_features(X, "X")
+        if X.ndim == 1 and self.feature_shape == (1,):
+            X = X[:, None]
+        if X.shape[1:] != self.feature_shape:
+            raise InputError(
+                f"X has shape {X.shape}; expected (rows, {', '.join(map(str, self.feature_shape))})"
+            )
+        if (row := first_not_finite(X)) is not None:
+            raise InputError(f"X has a NaN or infinite value in row {row}")
+        return X
+
+    def targets(self, y: Any) -> Array:
+        """Values in the model's units, or class indices with -1 for a label that training never saw."""
+        column = (
+            y if isinstance(y, pd.Series) else pd.Series(as_targets(y, "y"), name=self.target_name or "y")
+        )
+        if self.classes is None:
+            values = cells.to_numbers(cells.without(column, self.notation.missing), self.notation.decimal)
+            if np.isnan(values).any():
+                raise InputError(f"{cells.locate(column, np.isnan(values))} is missing")
+            return self.target.encode(values)
+        codes, texts = cells.distinct_text(column)
+        return match_labels(texts.tolist(), [str(label) for label in self.classes])[codes].astype(np.int64)
+
+    def decode(self, values: ArrayLike) -> Array:
+        """The user's units or labels, from the model's units or class indices."""
+        return self.target.decode(np.asarray(values))
+
+    def rows(self, raw: Rows, layout: Layout | None) -> Rows:
+        """Encode a `FederatedData`'s stacked rows."""
+        if len(raw.y) == 0:
+            X = np.empty((0, *self.feature_shape), raw.X.dtype)
+        elif self.columns is None or layout is None:
+            X = raw.X
+        else:
+            X = self._join(_stored_cells(self.columns, raw.X, layout), len(raw.y))
+        return Rows(X, self.target.encode(raw.y), raw.counts)
+
+    def to_dict(self) -> dict[str, Any]:
+        notation = asdict(self.notation) | {"missing": list(self.notation.missing)}
+        return asdict(self) | {"feature_shape": list(self.feature_shape), "notation": notation}
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Encoding":
+        columns = stored["columns"] and [
+            (Categorical if column["kind"] == "category" else Numeric)(**column)
+            for column in stored["columns"]
+        ]
+        return cls(
+            Target(**stored["target"]),
+            tuple(stored["feature_shape"]),
+            columns,
+            stored["client_column"],
+            _notation(stored["notation"]),
+            list(stored["notes"]),
+        )
+
+    def _join(self, values: Iterable[Array], n_rows: int) -> Array:
+        X = np.empty((n_rows, *self.feature_shape))
+        start = 0
+        for column, raw in zip(self.columns or (), values, strict=True):
+            X[:, start : (start := start + len(column.names))] = column.encode(raw)
+        return X
+
+    def _read(self, column: Numeric | Categorical, raw: pd.Series) -> Array:
+        raw = cells.without(raw, self.notation.missing)
+        if column.kind == "date":
+            return cells.to_days(raw, self.notation.day_first)
+        if isinstance(column, Numeric):
+            return cells.to_numbers(raw, self.notation.decimal)
+        codes, texts = cells.distinct_text(raw)
+        positions = match_labels(texts.tolist(), column.categories)
+        if unseen := texts[(positions < 0) & (texts != "")].tolist():
+            message = f"column {column.name!r} has categories that training never saw, {some(unseen)}; used its mean"
+            warnings.warn(message, FedGTVWarning, stacklevel=2)
+        return positions[codes]
+
+    @staticmethod
+    def _as_frame(X: Any, names: list[str]) -> pd.DataFrame:
+        array = np.array(X, dtype=object) if isinstance(X, list) else as_array(X, "X")
+        if array.shape[1:] != (len(names),):
+            raise InputError(f"X has shape {array.shape}; give a DataFrame with the columns {some(names)}")
+        return pd.DataFrame(array, columns=names).infer_objects()
+
+
+def _stored_cells(columns: Sequence[Numeric | Categorical], X: Array, layout: Layout) -> Iterator[Array]:
+    """Each column's cells, with a node's own numbering of categories turned into the federation's."""
+    position = {own.name: at for at, own in enumerate(layout.columns)}
+    for column in columns:
+        at = position[column.name if column.name in position else find_column(position, column.name)]
+        own, values = layout.columns[at], X[:, at]
+        if own.kind != column.kind and not np.isnan(values).all():
+            raise InputError(
+                f"column {own.name!r} is a {own.kind} here, but a {column.kind} in the training rows"
+            )
+        if isinstance(column, Categorical):
+            positions = np.append(match_labels(own.levels, column.categories), -1)
+            values = positions[np.nan_to_num(values, nan=-1).astype(np.int64)]
+        yield values
+
+
+def _notation(stored: dict[str, Any]) -> Notation:
+    return Notation(stored["decimal"], stored["day_first"], tuple(stored["missing"]))
+
+
+def _agreed(what: str, values: Iterable[Any]) -> Any:
+    """The value that all nodes share, or None if none has one."""
+    distinct = list(dict.fromkeys(values))
+    if len(distinct) > 1:
+        raise InputError(f"the nodes disagree on the {what}: {some(distinct)}")
+    return distinct[0] if distinct else None

@@ -1,0 +1,235 @@
+"""The data of a federation."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from fedgtv.arrays import Array, keyed_uniform
+from fedgtv.data.columns import Layout, Notation
+from fedgtv.data.encoding import Encoding
+from fedgtv.data.ids import id_hashes
+from fedgtv.data.rows import Rows
+from fedgtv.data.stacking import ids_of, in_client_order, per_client, stack, stack_test, unpack_dataset
+from fedgtv.data.summaries import summarise
+from fedgtv.data.tables import Attributes, Names, Table
+from fedgtv.data.targets import check_task
+from fedgtv.errors import InputError, unknown
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FederatedData:
+    """Every client's rows, and what is known about the clients. Make one with a `from_` method or `read_table`.
+
+    groups, true_clusters: (n_clients,). true_parameters: (n_clients, d). attributes: a row per client.
+    `train` and `test` hold raw values; `encode` gives what a model trains on.
+    """
+
+    client_ids: list[Any]
+    train: Rows
+    test: Rows | None = None
+    groups: Array | None = None
+    true_clusters: Array | None = None
+    true_parameters: Array | None = None
+    attributes: pd.DataFrame | None = None
+    task: str | None = None
+    layout: Layout | None = None
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def from_arrays(
+        cls,
+        Xs: Any,
+        ys: Any,
+        groups: Any = None,
+        test: Any = None,
+        true_clusters: Any = None,
+        true_parameters: Any = None,
+        attributes: Any = None,
+        *,
+        task: str | None = None,
+    ) -> "FederatedData":
+        """Use arrays as given: lists, dicts keyed by client id, or one (clients, rows, ...) array each.
+
+        `test` is `(Xs, ys)` in the same form, or a dict from client id to `(X, y)`.
+        """
+        check_task(task)
+        ids = ids_of(Xs)
+        train = stack(Xs, ys, ids)
+        if attributes is not None:
+            attributes = pd.DataFrame(attributes)
+            positions = pd.Series(range(len(attributes)), attributes.index)
+            attributes = attributes.iloc[list(in_client_order(positions, ids, "attributes"))].reset_index(
+                drop=True
+            )
+        return cls(
+            ids,
+            train,
+            stack_test(test, ids, train),
+            per_client(groups, ids, "groups"),
+            per_client(true_clusters, ids, "true_clusters"),
+            per_client(true_parameters, ids, "true_parameters", ndim=2),
+            attributes,
+            task,
+        )
+
+    @classmethod
+    def from_frame(
+        cls,
+        df: pd.DataFrame,
+        client: str,
+        target: str,
+        features: Names | None = None,
+        group: str | None = None,
+        *,
+        task: str | None = None,
+        categorical: Names | None = None,
+        attributes: Attributes | None = None,
+        test_share: float = 0.0,
+        time: str | None = None,
+        seed: int = 0,
+        missing: Sequence[str | float] = (),
+        decimal: str | None = None,
+        day_first: bool | None = None,
+    ) -> "FederatedData":
+        """Split a table by its `client` column. docs/data.md gives the rule for each kind of column.
+
+        features: by default, every column that has no other role and is not a date, an id or free text.
+        categorical: features whose numbers are codes. attributes: client-level columns, or a table of clients.
+        test_share: the share of each client's rows to hold out: the latest by `time`, or else random ones.
+        missing: further markers of a missing cell. decimal, day_first: how to read 1,234 and 01/02/2024.
+        """
+        check_task(task)
+        _check_share(test_share)
+        if decimal not in (None, ".", ","):
+            raise unknown("decimal mark", decimal, ".,")
+        markers = [missing] if isinstance(missing, str | Real) else missing
+        table = Table(df, client, Notation(decimal, day_first, tuple(map(str, markers))))
+        data = cls(task=task, **table.split(target, features, group, task, categorical, attributes, time))
+        return data.hold_out(test_share, seed) if test_share else data
+
+    @classmethod
+    def from_datasets(
+        cls,
+        datasets: Any,
+        *,
+        features: Names | None = None,
+        target: str | None = None,
+        test: Any = None,
+        **known: Any,
+    ) -> "FederatedData":
+        """Load a list or dict of PyTorch datasets or Flower Datasets partitions, one per client, into memory.
+
+        Where items are dicts, `target` is the label's key ("label") and `features` the others' (all).
+        `test` holds datasets too. Further keywords, such as `groups`, are those of `from_arrays`.
+        """
+        ids = ids_of(datasets)
+
+        def unpack(sources: Any, what: str) -> dict[Any, tuple[Any, Any]]:
+            ordered = in_client_order(sources, ids, what, partial=isinstance(sources, Mapping))
+            return {
+                name: unpack_dataset(source, features, target, f"the dataset of client {name!r}")
+                for name, source in zip(ids, ordered, strict=True)
+            }
+
+        pairs = unpack(datasets, "datasets")
+        Xs, ys = ({name: pair[side] for name, pair in pairs.items()} for side in (0, 1))
+        return cls.from_arrays(Xs, ys, test=None if test is None else unpack(test, "test"), **known)
+
+    @property
+    def n_clients(self) -> int:
+        return len(self.client_ids)
+
+    @property
+    def counts(self) -> Array:
+        """(n_clients,) training rows."""
+        return self.train.counts
+
+    @property
+    def has_test(self) -> bool:
+        return self.test is not None
+
+    def __repr__(self) -> str:
+        held_out = 0 if self.test is None else len(self.test.y)
+        return f"FederatedData({self.n_clients:,} clients, {len(self.train.y):,} training rows, {held_out:,} test rows)"
+
+    def take(self, positions: ArrayLike) -> "FederatedData":
+        """The clients at these positions, in this order."""
+        chosen = np.asarray(positions, dtype=np.int64)
+        if np.array_equal(chosen, np.arange(self.n_clients)):
+            return self
+
+        def pick(values: Array | None) -> Array | None:
+            return None if values is None else values[chosen]
+
+        return replace(
+            self,
+            client_ids=[self.client_ids[position] for position in chosen.tolist()],
+            train=self.train.take(chosen),
+            test=None if self.test is None else self.test.take(chosen),
+            groups=pick(self.groups),
+            true_clusters=pick(self.true_clusters),
+            true_parameters=pick(self.true_parameters),
+            attributes=None
+            if self.attributes is None
+            else self.attributes.iloc[chosen].reset_index(drop=True),
+        )
+
+    def hold_out(self, share: float, seed: int = 0) -> "FederatedData":
+        """Make `share` of each client's training rows the test rows, in place of any earlier ones.
+
+        A client keeps at least one row. It gives up its latest rows if the table has a `time`, and else random
+        ones that depend only on the seed and its id.
+        """
+        _check_share(share)
+        rows = self.train
+        kept = np.maximum(rows.counts - np.floor(share * rows.counts + 0.5), 1)
+        keep = rows.rank < kept[rows.owner]
+        if keep.all():
+            return replace(self, test=None)
+        by_time = self.layout is not None and self.layout.by_time
+        if not by_time:
+            draws = keyed_uniform(seed, "hold out", id_hashes(self.client_ids)[rows.owner], rows.rank)
+            keep[np.lexsort((draws, rows.owner))] = keep.copy()
+        which = "each client's latest" if by_time else "at random within each client"
+        note = f"Held out {np.count_nonzero(~keep):,} of {len(keep):,} rows, {which}."
+        return replace(self, train=rows.where(keep), test=rows.where(~keep), notes=[*self.notes, note])
+
+    def fingerprint(self) -> str:
+        """A digest that changes when any of the data does."""
+        digest = hashlib.sha256(repr((self.client_ids, self.task, self.layout)).encode())
+        arrays = [self.groups, self.true_clusters, self.true_parameters]
+        for rows in (self.train, self.test):
+            arrays += [None] if rows is None else [rows.X, rows.y, rows.counts]
+        if self.attributes is not None:
+            arrays += [
+                self.attributes.columns.to_numpy(),
+                *(cells.to_numpy() for _, cells in self.attributes.items()),
+            ]
+        for array in arrays:
+            digest.update(repr(None if array is None else (array.shape, array.dtype.str)).encode())
+            if array is not None:
+                plain = (
+                    pd.util.hash_array(array.ravel().astype(object)) if array.dtype.kind in "OMm" else array
+                )
+                digest.update(np.ascontiguousarray(plain).data)
+        return digest.hexdigest()
+
+    def summary(self) -> dict[str, Any]:
+        """What a node releases for `Encoding.from_summaries`: counts, moments, and sets of categories and labels."""
+        return summarise(self.train, self.layout, self.task)
+
+    def encode(self, encoding: Encoding) -> tuple[Rows, Rows | None]:
+        """(training rows, test rows) in the model's units. A test label that training never saw has index -1."""
+        test = None if self.test is None else encoding.rows(self.test, self.layout)
+        return encoding.rows(self.train, self.layout), test
+
+
+def _check_share(share: float) -> None:
+    if not isinstance(share, Real) or not 0 <= share < 1:
+        raise InputError(f"the share of rows to hold out must be at least 0 and below 1, not {share!r}")

@@ -1,0 +1,154 @@
+"""The one place that reads a table file."""
+
+import unicodedata
+from collections.abc import Iterable
+from os import PathLike
+from pathlib import Path
+from xml.etree.ElementTree import ParseError
+from zipfile import BadZipFile, ZipFile
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet
+
+from fedgtv.data.cells import decimal_marks, to_numbers, to_text
+from fedgtv.data.delimited import SAMPLE_LINES, read_delimited
+from fedgtv.data.headers import below_header, find_header
+from fedgtv.data.limits import MAX_FILE_BYTES, MAX_WORKBOOK_BYTES, check_cells
+from fedgtv.errors import InputError, some, unknown
+
+__all__ = ["find_column", "read_frame", "to_numbers"]
+
+File = str | PathLike[str]
+
+DELIMITERS = "\t;|,"
+WORKBOOKS = (".xlsx", ".xlsm")
+PARQUET = (".parquet", ".pq")
+UNSUPPORTED = (".xls", ".xlsb", ".ods", ".numbers", ".json", ".jsonl", ".zip", ".gz", ".bz2", ".xz")
+
+
+def read_frame(
+    path: File, *, sheet: str | None = None, encoding: str | None = None, header_line: int | None = None
+) -> pd.DataFrame:
+    """Read a CSV, TSV, Excel or Parquet file as unpadded text, with "" for empty cells.
+
+    `attrs["notes"]` says what was skipped, and `attrs["decimal"]` tells `to_numbers` how the file writes numbers.
+    """
+    return read_lines(path, sheet=sheet, encoding=encoding, header_line=header_line).reset_index(drop=True)
+
+
+def read_lines(
+    path: File, *, sheet: str | None = None, encoding: str | None = None, header_line: int | None = None
+) -> pd.DataFrame:
+    """Like `read_frame`, but indexed by the line in the file, so that messages can point to it."""
+    cells = read_cells(path, sheet=sheet, encoding=encoding)
+    if is_parquet(path):
+        if header_line is not None:
+            raise InputError(f"header_line does not apply to the Parquet file {path}")
+        return cells
+    return below_header(cells, find_header(cells) if header_line is None else header_line, Path(path).name)
+
+
+def is_parquet(path: File) -> bool:
+    return Path(path).suffix.lower() in PARQUET
+
+
+def read_cells(
+    path: File, *, sheet: str | None = None, encoding: str | None = None, delimiters: str = DELIMITERS
+) -> pd.DataFrame:
+    """All of a file's cells, header and titles included. Only a Parquet file's columns are named."""
+    path = Path(path).expanduser()
+    suffix = path.suffix.lower()
+    if suffix in UNSUPPORTED:
+        raise InputError(f"cannot read the {suffix} file {path}; save it as .csv, .xlsx or .parquet")
+    if sheet is not None and suffix not in WORKBOOKS:
+        raise InputError(f"sheet applies to Excel files, not to {path}")
+    if encoding is not None and suffix in WORKBOOKS + PARQUET:
+        raise InputError(f"encoding applies to text files, not to {path}")
+    try:
+        if (size := path.stat().st_size) > MAX_FILE_BYTES:
+            raise InputError(f"{path} has {size:,} bytes; the limit is {MAX_FILE_BYTES:,}")
+        if suffix in WORKBOOKS:
+            cells = _read_workbook(path, sheet)
+        elif suffix in PARQUET:
+            cells = _read_parquet(path)
+        else:
+            cells = read_delimited(path, delimiters, encoding)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+    found = cells.attrs
+    cells = pd.DataFrame({name: to_text(cells[name]) for name in cells}, index=cells.index)
+    cells.attrs = {"notes": found.get("notes", [])}
+    if found.get("encoding") == "cp1252" and encoding is None:
+        cells.attrs["notes"].append(
+            f"Read {path.name} as Windows-1252; set encoding if its letters look wrong."
+        )
+    if "delimiter" in found:
+        marks = decimal_marks(cells.iloc[:SAMPLE_LINES])
+        if len(marks) == 1:
+            cells.attrs["decimal"] = marks.pop()
+        elif found["delimiter"] == ";":  # where spreadsheets use semicolons, 1.234 is often a thousand
+            cells.attrs["decimal"] = None
+    return cells
+
+
+def _read_workbook(path: Path, sheet: str | None) -> pd.DataFrame:
+    try:
+        with ZipFile(path) as archive:
+            size = sum(entry.file_size for entry in archive.infolist())
+        if size > MAX_WORKBOOK_BYTES:
+            raise InputError(f"{path} unzips to {size:,} bytes; the limit is {MAX_WORKBOOK_BYTES:,}")
+        with pd.ExcelFile(path, engine="openpyxl") as book:
+            if sheet is not None and sheet not in book.sheet_names:
+                raise unknown("sheet", sheet, book.sheet_names)
+            names = (
+                [sheet]
+                if sheet
+                else [tab.title for tab in book.book.worksheets if tab.sheet_state == "visible"]
+            )
+            sheets = book.parse(names, header=None, dtype=object, na_filter=False)
+    except (BadZipFile, KeyError, ParseError):
+        raise InputError(
+            f"{path} is not an Excel workbook, or is damaged or protected by a password"
+        ) from None
+    filled = [name for name, cells in sheets.items() if cells.size]
+    tables = [name for name in filled if min(sheets[name].shape) > 1] or filled
+    if len(tables) != 1:
+        raise InputError(
+            f"{path} has the sheets {some(tables)}; set sheet to one" if tables else f"{path} is empty"
+        )
+    cells = sheets[tables[0]].set_axis(pd.RangeIndex(1, len(sheets[tables[0]]) + 1, name="line"))
+    if len(filled) > 1:
+        cells.attrs["notes"] = [f"Read the sheet {tables[0]!r} of {path.name}."]
+    return cells
+
+
+def _read_parquet(path: Path) -> pd.DataFrame:
+    try:
+        shape = pyarrow.parquet.read_metadata(path)
+        check_cells(shape.num_rows, shape.num_columns, str(path))
+        frame = pd.read_parquet(path, dtype_backend="numpy_nullable")
+    except pa.ArrowException as error:
+        raise InputError(f"{path} is not a readable Parquet file: {str(error).splitlines()[0]}") from None
+    named = [name for name in frame.index.names if name is not None and name not in frame]
+    frame = frame.reset_index(named) if named else frame
+    frame.attrs = {}
+    return frame.set_axis(np.arange(1, len(frame) + 1)).rename(columns=str)
+
+
+def name_key(name: object) -> str:
+    """What is left of a column's name without case, padding and the choice of space or underscore."""
+    return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().replace("_", " ").split())
+
+
+def find_column(frame: pd.DataFrame | Iterable[str], name: str) -> str:
+    """The frame's own spelling of the column `name`, which may be padded or differently cased."""
+    columns = list(frame)
+    matches = [column for column in columns if column == name]
+    matches = matches or [column for column in columns if name_key(column) == name_key(name)]
+    if not matches:
+        raise unknown("column", name, columns)
+    if len(matches) > 1:
+        raise InputError(f"{len(matches)} columns are called {name!r}; rename all but one")
+    return matches[0]

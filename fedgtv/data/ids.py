@@ -1,0 +1,37 @@
+"""Client and node ids. Files hold them as text, so two ids are the same when their texts are."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedgtv.arrays import Array
+from fedgtv.data.cells import locate, to_text
+from fedgtv.errors import InputError
+
+
+def id_texts(ids: Sequence[Any]) -> pd.Index:
+    return pd.Index([str(name).strip() for name in ids], dtype="str")
+
+
+def check_distinct(ids: Sequence[Any], kind: str) -> pd.Index:
+    texts = id_texts(ids)
+    if texts.has_duplicates:
+        raise InputError(f"two {kind}s have the id {texts[texts.duplicated()][0]!r}")
+    return texts
+
+
+def id_hashes(ids: Sequence[Any]) -> Array:
+    """A 64-bit key per id that is the same in every process."""
+    return pd.util.hash_array(id_texts(ids).to_numpy(dtype=object), categorize=False)
+
+
+def number_ids(column: pd.Series, kind: str) -> tuple[Array, list[Any]]:
+    """(each row's position among the ids, the ids in order of first appearance)."""
+    if column.dtype == "str":
+        column = column.str.strip()
+    codes, ids = pd.factorize(column)
+    if (blank := np.append(to_text(pd.Series(ids)) == "", True)[codes]).any():
+        raise InputError(f"{locate(column, blank)} is empty, but every row needs its {kind}")
+    return codes, ids.tolist()

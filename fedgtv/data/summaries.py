@@ -1,0 +1,76 @@
+"""What a node releases about its training rows, and how the coordinator pools it."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedgtv.arrays import Array
+from fedgtv.data.columns import Column, Layout
+from fedgtv.data.limits import MAX_CLASSES, MAX_MAGNITUDE
+from fedgtv.data.rows import Rows
+from fedgtv.errors import InputError
+
+Summary = dict[str, Any]
+
+
+def summarise(rows: Rows, layout: Layout | None, task: str | None) -> Summary:
+    summary = {
+        "rows": len(rows.y),
+        "task": task,
+        "feature_shape": list(rows.X.shape[1:]),
+        "target": _summarise_target(rows.y, task, standardised=layout is not None),
+        "table": None,
+    }
+    if layout is not None:
+        summary["table"] = {
+            "client": layout.client,
+            "target": layout.target,
+            "columns": [_summarise_column(column, rows.X[:, at]) for at, column in enumerate(layout.columns)],
+            "left_out": list(layout.left_out),
+            "notation": asdict(layout.notation) | {"missing": list(layout.notation.missing)},
+        }
+    return summary
+
+
+def _summarise_column(column: Column, cells: Array) -> Summary:
+    cells = cells[~np.isnan(cells)]
+    summary = {"name": column.name, "kind": column.kind, "count": len(cells)}
+    if column.kind != "category":
+        return summary | _moments(cells)
+    counts = np.bincount(cells.astype(np.int64))
+    return summary | {
+        "categories": dict(sorted((column.levels[at], int(counts[at])) for at in np.flatnonzero(counts)))
+    }
+
+
+def _summarise_target(y: Array, task: str | None, standardised: bool) -> Summary:
+    kind = {"b": "boolean", "i": "integer", "f": "real"}.get(y.dtype.kind, "text")
+    if kind == "real" and np.abs(y).max(initial=0) > MAX_MAGNITUDE:
+        raise InputError(f"the target has a value larger than {MAX_MAGNITUDE:g}")
+    summary: Summary = {"kind": kind, "count": len(y), "labels": None}
+    if kind != "text" and standardised:
+        summary |= _moments(y.astype(float))
+    # Values that cannot be class labels are the rows' own targets, so they stay on the node.
+    if task == "classification" or (task is None and (kind != "real" or np.all(y == np.round(y)))):
+        labels = pd.unique(y)
+        summary["labels"] = sorted(labels.tolist()) if len(labels) <= MAX_CLASSES else None
+    return summary
+
+
+def _moments(values: Array) -> Summary:
+    """Squares are summed about the node's own mean, which keeps the digits of columns such as time stamps."""
+    mean = float(values.mean()) if len(values) else 0.0
+    return {"mean": mean, "squares": float(np.square(values - mean).sum())}
+
+
+def pool_moments(parts: Sequence[Summary]) -> tuple[float, float]:
+    """(mean, standard deviation) of all parts' values. A constant gets the scale 1."""
+    counts, means, squares = (
+        np.array([part[key] for part in parts], float) for key in ("count", "mean", "squares")
+    )
+    mean = float(means[0] + np.average(means - means[0], weights=counts))
+    deviation = float(np.sqrt((squares.sum() + counts @ (means - mean) ** 2) / counts.sum()))
+    return mean, deviation if deviation > 1e-13 * abs(mean) else 1.0

@@ -1,0 +1,229 @@
+"""Split a table's rows among its clients."""
+
+from collections.abc import Sequence
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedgtv.arrays import Array
+from fedgtv.data import cells
+from fedgtv.data.columns import (
+    Column,
+    Layout,
+    NotAFeature,
+    Notation,
+    read_attribute,
+    read_feature,
+    read_target,
+)
+from fedgtv.data.files import File, find_column, read_lines
+from fedgtv.data.ids import check_distinct, id_texts, number_ids
+from fedgtv.data.limits import check_cells
+from fedgtv.data.rows import Rows
+from fedgtv.errors import InputError, some
+
+Names = str | Sequence[str]
+Attributes = Sequence[str] | File | pd.DataFrame
+
+
+class Table:
+    """A frame while it is being split. Only rows with a target are kept, client after client."""
+
+    def __init__(self, frame: pd.DataFrame, client: str, notation: Notation) -> None:
+        if not isinstance(frame, pd.DataFrame):
+            raise InputError(
+                f"expected a pandas DataFrame, not {type(frame).__name__}; read_table reads files"
+            )
+        self.frame = _with_index_columns(frame)
+        self.notation = notation
+        self.notes: list[str] = list(frame.attrs.get("notes", []))
+        self.roles: dict[str, str] = {}
+        self.client = self.claim(client, "client")
+        if len(frame) == 0:
+            raise InputError("the table has no rows")
+        self.owner, self.client_ids = number_ids(self.frame[self.client], "client")
+        if (listed := frame.attrs.get("client_ids")) is not None:  # a folder's files, empty ones too
+            self.owner, self.client_ids = pd.Index(listed).get_indexer(self.client_ids)[self.owner], listed
+        check_distinct(self.client_ids, "client")
+
+    def claim(self, name: str, role: str) -> str:
+        """Find a column, and keep it out of the default features."""
+        column = find_column(self.frame, name)
+        if self.roles.setdefault(column, role) != role and "target" in (role, self.roles[column]):
+            raise InputError(f"column {column!r} cannot be both the {self.roles[column]} and the {role}")
+        return column
+
+    def find_all(self, names: Names | None) -> list[str]:
+        names = [names] if isinstance(names, str) else [] if names is None else names
+        return list(dict.fromkeys(find_column(self.frame, name) for name in names))
+
+    def per_client(self, column: pd.Series) -> pd.Series:
+        """The one value that each client has in `column`; NaN for a client with none."""
+        values = column.reset_index(drop=True)
+        first = values.groupby(self.owner).first().reindex(range(len(self.client_ids)))
+        expected = first.iloc[self.owner].reset_index(drop=True)
+        if (differs := (values.notna() & (values != expected)).to_numpy()).any():
+            position = self.owner[np.argmax(differs)]
+            raise InputError(
+                f"{cells.locate(column, differs)} differs from the earlier {str(first[position])!r} of client "
+                f"{self.client_ids[position]!r}; a group or attribute must be the same in all of a client's rows"
+            )
+        return first
+
+    def client_table(self, source: File | pd.DataFrame) -> pd.DataFrame:
+        """The rows of a table with one row per client, in the clients' order."""
+        table = _with_index_columns(source) if isinstance(source, pd.DataFrame) else read_lines(source)
+        try:
+            key = find_column(table, self.client)
+        except InputError as error:
+            raise InputError(f"the table of attributes needs the clients' column: {error}") from None
+        positions = check_distinct(table[key].tolist(), "attribute row").get_indexer(
+            id_texts(self.client_ids)
+        )
+        if (positions < 0).any():
+            absent = [self.client_ids[position] for position in np.flatnonzero(positions < 0)]
+            raise InputError(f"the table of attributes has no row for the clients {some(absent)}")
+        self.notes += table.attrs.get("notes", [])
+        return table.iloc[positions].drop(columns=key)
+
+    def describe_clients(self, group: str | None, attributes: Attributes | None) -> dict[str, Any]:
+        """The `groups` and `attributes` of the clients."""
+        if (isinstance(attributes, str) and not _is_column(self.frame, attributes)) or isinstance(attributes, PathLike | pd.DataFrame):
+            attributes = self.client_table(attributes)
+        if isinstance(attributes, pd.DataFrame):
+            table = attributes
+            values = {name: read_attribute(table[name], self.notation).to_numpy() for name in table}
+        else:
+            table = pd.DataFrame()
+            names = [self.claim(name, "attribute") for name in self.find_all(attributes)]
+            values = {
+                name: self.per_client(read_attribute(self.frame[name], self.notation)) for name in names
+            }
+        groups = None
+        if group is not None:
+            name = find_column(dict.fromkeys([*self.frame, *table]), group)
+            if name in self.frame:
+                labels = self.per_client(self.labels(self.frame[self.claim(name, "group")]))
+            else:
+                labels = self.labels(table[name])
+            if labels.isna().any():
+                absent = [self.client_ids[position] for position in np.flatnonzero(labels.isna())]
+                raise InputError(f"column {name!r} gives no group for the clients {some(absent)}")
+            groups = np.array(labels.tolist())
+        return {"groups": groups, "attributes": pd.DataFrame(values) if values else None}
+
+    def labels(self, column: pd.Series) -> pd.Series:
+        column = cells.without(column, self.notation.missing)
+        if column.dtype.kind in "biuf":
+            return column
+        text = cells.to_text(column)
+        return text.mask(text == "")
+
+    def ordered_rows(self, present: Array, time: str | None) -> Array:
+        """The rows to keep: by client, then by time or as they came."""
+        rows = np.flatnonzero(present)
+        if time is None:
+            return rows[np.argsort(self.owner[rows], kind="stable")]
+        raw = cells.without(self.frame[time], self.notation.missing)
+        if cells.holds_dates(raw):
+            times = cells.to_days(raw, self.notation.day_first)
+        else:
+            times = cells.to_numbers(raw, self.notation.decimal)
+        if (unknown := np.isnan(times) & present).any():
+            raise InputError(
+                f"{cells.locate(raw, unknown)} is missing, but splitting by time needs every time"
+            )
+        return rows[np.lexsort((times[rows], self.owner[rows]))]
+
+    def read_features(
+        self, features: Names | None, categorical: Names | None, rows: Array
+    ) -> tuple[list[Column], list[str], Array]:
+        """(columns, names left out, cells of shape (rows, columns))."""
+        as_categories = self.find_all(categorical)
+        names = (
+            self.find_all(features)
+            if features is not None
+            else [n for n in self.frame if n not in self.roles]
+        )
+        if unused := [name for name in as_categories if name not in names]:
+            raise InputError(f"categorical lists {some(unused)}, which is not among the features")
+        check_cells(len(rows), len(names), "the table")
+        columns: list[Column] = []
+        left_out = []
+        X = np.empty((len(rows), len(names)), order="F")
+        for name in names:
+            if self.roles.get(name) == "target":
+                raise InputError(f"column {name!r} cannot be both the target and a feature")
+            try:
+                column, values = read_feature(
+                    self.frame[name],
+                    self.notation,
+                    named=features is not None,
+                    categorical=name in as_categories,
+                )
+            except NotAFeature as reason:
+                left_out.append(str(name))
+                self.notes.append(f"Left out column {name!r}: {reason}.")
+                continue
+            X[:, len(columns)] = values[rows]
+            columns.append(column)
+        if not columns:
+            raise InputError(" ".join(["the table has no feature column.", *self.notes]))
+        return columns, left_out, X[:, : len(columns)]
+
+    def split(
+        self,
+        target: str,
+        features: Names | None,
+        group: str | None,
+        task: str | None,
+        categorical: Names | None,
+        attributes: Attributes | None,
+        time: str | None,
+    ) -> dict[str, Any]:
+        """The fields of a `FederatedData`."""
+        target = self.claim(target, "target")
+        time = None if time is None else self.claim(time, "time")
+        self.find_all(features)  # a misspelt name is refused before any long work
+        described = self.describe_clients(group, attributes)
+        present, y = read_target(self.frame[target], self.notation, task)
+        if not present.any():
+            raise InputError(f"the target {target!r} is missing in every row")
+        if not present.all():
+            self.notes.append(
+                f"Left out {np.count_nonzero(~present):,} of {len(present):,} rows: no {target!r}."
+            )
+        rows = self.ordered_rows(present, time)
+        columns, left_out, X = self.read_features(features, categorical, rows)
+        counts = np.bincount(self.owner[rows], minlength=len(self.client_ids))
+        layout = Layout(
+            str(self.client), str(target), tuple(columns), tuple(left_out), self.notation, time is not None
+        )
+        train = Rows(X, y[(np.cumsum(present) - 1)[rows]], counts)
+        return {
+            "client_ids": self.client_ids,
+            "train": train,
+            "layout": layout,
+            "notes": self.notes,
+            **described,
+        }
+
+
+def _with_index_columns(frame: pd.DataFrame) -> pd.DataFrame:
+    """Make a named index a column, unless it only numbers a file's lines."""
+    if frame.columns.has_duplicates:
+        raise InputError(
+            f"two columns are called {frame.columns[frame.columns.duplicated()][0]!r}; rename one"
+        )
+    named = [name for name in frame.index.names if name is not None and name not in frame]
+    return frame.reset_index(named) if named and frame.index.names[-1] != "line" else frame
+
+
+def _is_column(frame: pd.DataFrame, name: str) -> bool:
+    try:
+        find_column(frame, name)
+    except InputError:
+        return False
+    return True

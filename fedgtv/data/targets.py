@@ -1,0 +1,99 @@
+"""The task, and the map between the user's targets and the model's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedgtv.arrays import Array
+from fedgtv.data.cells import NO_VALUE
+from fedgtv.data.limits import MAX_CLASSES
+from fedgtv.data.summaries import Summary, pool_moments
+from fedgtv.errors import InputError, some, unknown
+
+TASKS = ("regression", "classification")
+MAX_INFERRED_CLASSES = 20
+MIN_ROWS_PER_INFERRED_CLASS = 3
+
+
+def check_task(task: str | None) -> None:
+    if task is not None and task not in TASKS:
+        raise unknown("task", task, TASKS)
+
+
+@dataclass(frozen=True)
+class Target:
+    """Class labels in the order of their indices, or for regression `(y - mean) / scale`."""
+
+    name: str | None
+    classes: list[Any] | None = None
+    mean: float = 0.0
+    scale: float = 1.0
+
+    def encode(self, y: Array) -> Array:
+        if self.classes is None:
+            return (
+                (np.asarray(y, dtype=np.float64) - self.mean) / self.scale
+                if self.name
+                else y.astype(np.float64)
+            )
+        codes, labels = pd.factorize(y)
+        index = {label: position for position, label in enumerate(self.classes)}
+        return np.array([index.get(label, -1) for label in labels.tolist()], dtype=np.int64)[codes]
+
+    def decode(self, values: Array) -> Array:
+        if self.classes is None:
+            return values * self.scale + self.mean
+        labels = np.array(self.classes, dtype=object if isinstance(self.classes[0], str) else None)
+        return labels[values.astype(np.int64)]
+
+
+def fit_target(parts: Sequence[Summary], name: str | None, task: str | None, notes: list[str]) -> Target:
+    """Pool the nodes' summaries of the target; infer the task if it is None."""
+    title = "the target" if name is None else f"the target {name!r}"
+    kinds = {part["kind"] for part in parts}
+    if "text" in kinds and len(kinds) > 1:
+        raise InputError(
+            f"{title} is text on some nodes and numbers on others; write it the same way everywhere"
+        )
+    labels = None
+    if all(part["labels"] is not None for part in parts):
+        union = set().union(*(part["labels"] for part in parts))
+        cast = float if "real" in kinds else int if "integer" in kinds else None
+        labels = sorted(map(cast, union) if cast else union) if len(union) <= MAX_CLASSES else None
+    if task is None:
+        task = _infer_task(kinds, labels, sum(part["count"] for part in parts))
+        if labels is not None and kinds <= {"integer", "real"}:
+            notes.append(
+                f"Inferred {task}: {title} has {len(labels):,} different whole numbers. Set task to change it."
+            )
+    if task == "regression":
+        if "text" in kinds:
+            raise InputError(
+                f"regression needs numbers, but {title} is text, such as {some((labels or [])[:3])}"
+            )
+        return Target(name) if name is None else Target(name, None, *pool_moments(parts))
+    if labels is None:
+        raise InputError(
+            f"classification needs class labels, but {title} has fractions or more than {MAX_CLASSES:,} values"
+        )
+    if len(labels) < 2:
+        raise InputError(
+            f"classification needs two classes, but {title} is {labels[0]!r} in every training row"
+        )
+    if doubtful := [
+        label for label in labels if isinstance(label, str) and name and label.lower() in NO_VALUE
+    ]:
+        notes.append(f"Kept {some(doubtful)} as a class of {title}; list it in missing if it marks no value.")
+    return Target(name, labels)
+
+
+def _infer_task(kinds: set[str], labels: list[Any] | None, n_rows: int) -> str:
+    if kinds <= {"text", "boolean"}:
+        return "classification"
+    if labels is None or not 2 <= len(labels) <= MAX_INFERRED_CLASSES:
+        return "regression"
+    repeated = n_rows >= MIN_ROWS_PER_INFERRED_CLASS * len(labels)
+    return "classification" if repeated or labels in ([0, 1], [-1, 1]) else "regression"
