@@ -105,7 +105,9 @@ def read_target(raw: pd.Series, notation: Notation, task: str | None) -> tuple[A
         raise InputError(f"the target {raw.name!r} holds dates; turn them into numbers")
     if task == "regression":
         values = cells.to_numbers(raw, notation.decimal)
-    elif (raw.dtype.kind != "f" and (task == "classification" or _has_leading_zeros(raw))) or (values := _numbers(raw, notation, "; correct it, list it in missing, or set task")) is None:
+    elif (raw.dtype.kind != "f" and (task == "classification" or _has_leading_zeros(raw))) or (
+        values := _numbers(raw, notation, "; correct it, list it in missing, or set task")
+    ) is None:
         return _labels(raw)
     present = ~np.isnan(values)
     values = values[present]

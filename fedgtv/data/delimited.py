@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from pathlib import Path
 
 import charset_normalizer
@@ -24,14 +25,27 @@ def read_delimited(path: Path, delimiters: str, encoding: str | None) -> pd.Data
     head = content[:SAMPLE_BYTES].decode(errors="ignore")
     sample = io.StringIO(head, newline=None).readlines()[:SAMPLE_LINES]
     try:
-        widths = {mark: [len(row) for row in csv.reader(sample, delimiter=mark)] for mark in delimiters}
-        # The mark that splits the most lines. In a tie the earlier one wins, since cells often hold commas.
-        delimiter = max(widths, key=lambda mark: sum(width > 1 for width in widths[mark]))
-        cells = _split(content, delimiter, max(widths[delimiter], default=0), path)
+        delimiter = _choose_delimiter(sample, delimiters)
+        if delimiter == " ":
+            content = re.sub(rb"(?m)^ +| +(?= )", b"", content)
+        width = max(map(len, csv.reader(sample, delimiter=delimiter)), default=0)
+        cells = _split(content, delimiter, width, path)
     except (csv.Error, pa.ArrowInvalid) as error:
         raise InputError(f"{path} is not a well-formed table; look for an unclosed quote ({error})") from None
     cells.attrs = {"delimiter": delimiter, "encoding": encoding}
     return cells
+
+
+def _choose_delimiter(sample: list[str], delimiters: str) -> str:
+    """The mark that splits the most lines; `csv.Sniffer` is misled by titles and decimal commas.
+
+    Cells often hold commas and spaces, so the earlier mark wins a tie, and a space must win by far.
+    """
+
+    def score(mark: str) -> float:
+        return sum(len(row) > 1 for row in csv.reader(sample, delimiter=mark)) / (3 if mark == " " else 1)
+
+    return max(delimiters, key=score)
 
 
 def _as_utf8(path: Path, encoding: str | None) -> tuple[bytes, str]:

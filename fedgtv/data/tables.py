@@ -90,7 +90,9 @@ class Table:
 
     def describe_clients(self, group: str | None, attributes: Attributes | None) -> dict[str, Any]:
         """The `groups` and `attributes` of the clients."""
-        if (isinstance(attributes, str) and not _is_column(self.frame, attributes)) or isinstance(attributes, PathLike | pd.DataFrame):
+        if (isinstance(attributes, str) and not _is_column(self.frame, attributes)) or isinstance(
+            attributes, PathLike | pd.DataFrame
+        ):
             attributes = self.client_table(attributes)
         if isinstance(attributes, pd.DataFrame):
             table = attributes
