@@ -12,12 +12,14 @@ from fedgtv.clustering.affinity import Affinity, as_affinity
 from fedgtv.clustering.groups import Groups, encode_groups
 from fedgtv.clustering.limits import require_count, require_dimensions
 from fedgtv.clustering.problem import FairProblem, Settings, Solution
-from fedgtv.clustering.solvers import arpack, dense
+from fedgtv.clustering.solvers import admm, arpack, block, dense
 from fedgtv.errors import FedGTVWarning, InputError, unknown
 
 SOLVERS: dict[str, Callable[[FairProblem, int, Settings], Solution]] = {
     "dense": dense.solve,
     "arpack": arpack.solve,
+    "admm": admm.solve,
+    "block": block.solve,
 }
 DENSE_UP_TO = 300
 
@@ -91,7 +93,7 @@ def embed(affinity: Affinity, groups: Groups, k: int, solver: str, settings: Set
     n = len(affinity.degrees)
     require_dimensions(k, n, len(groups.names))
     if solver == "auto":
-        solver = "dense" if n <= DENSE_UP_TO else "arpack"
+        solver = "dense" if n <= DENSE_UP_TO and settings.device is None else "block"
     problem = FairProblem(affinity, groups)
     return assess(problem, SOLVERS[solver](problem, k, settings), solver)
 

@@ -1,5 +1,6 @@
 """The problem that every solver gets: maximise tr X'MX subject to X'X = I and Q'X = 0."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,6 +11,10 @@ from scipy import sparse
 from fedgtv.clustering.affinity import Affinity, LandmarkKernel
 from fedgtv.clustering.groups import Groups
 from fedgtv.clustering.limits import require_memory
+
+ROWS_A_TASK = 512
+ROWS_IN_CACHE = 8
+NEGLIGIBLE = 1e-24  # added to a dense M, whose products would crawl on subnormal numbers
 
 
 class FairProblem:
@@ -36,17 +41,23 @@ class FairProblem:
         """P X with P = I - QQ': the nearest fair vectors."""
         return X - self.Q @ (self.Q.T @ X)
 
-    def normalized(self, dtype: type = np.float64) -> Any:
-        """M, stored in the same way as the weights."""
+    def normalized(self, dtype: type = np.float64, spread: Callable[..., Iterable[None]] = map) -> Any:
+        """M, stored in the same way as the weights. `spread` may be a thread pool's `map`."""
         W, scale = self.weights, self.scale
         if isinstance(W, LandmarkKernel):
             membership = sparse.diags_array(scale) @ W.membership
             return LandmarkKernel(membership.astype(dtype), W.kernel.astype(dtype))
         if isinstance(W, np.ndarray):
             M = np.empty(W.shape, dtype)
-            for rows in range(0, self.n, 16):  # scaled in double precision, a cache-sized strip at a time
-                strip = slice(rows, rows + 16)
-                np.multiply(W[strip] * scale, scale[strip, None], out=M[strip], casting="same_kind")
+
+            def fill(first: int) -> None:
+                for row in range(first, min(first + ROWS_A_TASK, self.n), ROWS_IN_CACHE):
+                    rows = slice(row, row + ROWS_IN_CACHE)
+                    strip = W[rows] * scale
+                    strip *= scale[rows, None]
+                    np.add(strip, NEGLIGIBLE, out=M[rows], casting="same_kind")
+
+            list(spread(fill, range(0, self.n, ROWS_A_TASK)))
             return M
         data = W.data * scale[W.indices]
         data *= np.repeat(scale, np.diff(W.indptr))

@@ -1,0 +1,87 @@
+"""Subspace iteration with a Chebyshev filter, which damps the spectrum below the block."""
+
+from functools import partial
+
+import numpy as np
+
+from fedgtv.clustering.solvers.block.products import Products
+from fedgtv.clustering.solvers.block.ritz import Ritz, rayleigh_ritz
+
+FIRST_DEGREE = 12
+MAX_DEGREE = 300
+SINGLE_DOWN_TO = 1e-5  # the residual below which a filter needs double precision
+SINGLE_PASSES = 12
+# Logarithms: how far one vector may outgrow another before it drowns it, and grow before it overflows.
+DROWNING = {np.float32: 12.0, np.float64: 16.0}
+OVERFLOW = {np.float32: 70.0, np.float64: 300.0}
+
+
+def refine(
+    products: Products,
+    excluded: np.ndarray,
+    start: np.ndarray,
+    wanted: int,
+    lowest: float,
+    tol: float,
+    passes: int,
+) -> Ritz:
+    """Filter the block `start` until its `wanted` leading vectors converge. `lowest` is below the spectrum."""
+    ritz = rayleigh_ritz(products, excluded, start)
+    for done in range(passes):
+        excess = ritz.excess(wanted, tol)
+        if excess.max() <= 1:
+            break
+        # Leading vectors that are well within the tolerance rest, and are kept out of the others.
+        resting = int(np.argmax(excess > 0.3))
+        single = done < SINGLE_PASSES and ritz.residuals[:wanted].max() > SINGLE_DOWN_TO
+        dtype = np.float32 if single else np.float64
+        if ritz.values[-1] - ritz.residuals[-1] < lowest:  # an estimated bound may have been too high
+            lowest = max(-1.0, ritz.values[-1] - 2 * ritz.residuals[-1])
+        longest = min(MAX_DEGREE, FIRST_DEGREE << min(done, 10))
+        low, cut, degree = _plan(ritz, resting, excess, lowest, longest, dtype)
+        kept_out = np.hstack([excluded, ritz.vectors[:, :resting]], dtype=dtype)
+        work = partial(_filter, products, kept_out, low, cut, degree)
+        filtered = products.by_columns(work, ritz.vectors[:, resting:].astype(dtype))
+        ritz = rayleigh_ritz(products, excluded, np.hstack([ritz.vectors[:, :resting], filtered]))
+    return ritz
+
+
+def _plan(
+    ritz: Ritz, resting: int, excess: np.ndarray, lowest: float, longest: int, dtype: type
+) -> tuple[float, float, int]:
+    """The interval to damp, and the degree that should finish the job, as far as is safe."""
+    wanted = ritz.values[resting : len(excess)]
+    low = min(lowest, wanted[-1] - 1e-3)
+    # Where one eigenvalue fills the block there is no gap, so make one.
+    cut = min(ritz.values[-1], wanted[-1] - (wanted[-1] - low) * (2 / longest) ** 2)
+    cut = max(cut, (low + wanted[-1]) / 2 if cut <= low else cut)
+
+    def growth(value: np.ndarray | float) -> np.ndarray:
+        """The logarithm of the gain from one more degree."""
+        return np.arccosh(np.maximum(1 + 1e-12, (2 * value - cut - low) / (cut - low)))
+
+    enough = (np.log(3 * np.maximum(excess[resting:], 1 / 3)) / growth(wanted)).max()
+    top = min(1.0, wanted[0] + 3 * ritz.residuals[resting])
+    lead = max(1e-12, growth(top) - growth(wanted[-1]))
+    degree = min(longest, enough + 1, DROWNING[dtype] / lead, OVERFLOW[dtype] / growth(1.0))
+    return float(low), float(cut), max(1, int(degree))
+
+
+def _filter(
+    products: Products, kept_out: np.ndarray, low: float, cut: float, degree: int, X: np.ndarray
+) -> np.ndarray:
+    """T_degree(P (M - centre) / radius) X, with P projecting `kept_out` away.
+
+    Projecting after the shift sends those directions to the middle of the damped interval.
+    """
+    centre, radius = (cut + low) / 2, (cut - low) / 2
+    previous, current = np.zeros(X.shape, X.dtype), np.ascontiguousarray(X)
+    scratch = np.empty_like(current)
+    for step in range(degree):
+        following = products.serial(current)
+        following -= np.multiply(current, centre, out=scratch)
+        following -= np.dot(kept_out, kept_out.T @ following, out=scratch)
+        following *= (2 if step else 1) / radius
+        following -= previous
+        previous, current = current, following
+    return current
