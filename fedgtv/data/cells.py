@@ -1,6 +1,5 @@
 """What the cells of one column mean: text, numbers or dates."""
 
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -31,11 +30,15 @@ NO_VALUE = (
     "\u2014",
 )
 
+SAMPLE_CELLS = 2_000
+
 _GAPS = " '\u2019\u00a0\u202f\u2009"
 _CURRENCY = "[$€£¥₹]"
-_EXPONENT = r"(?:[eE][+-]?\d+)?"
-_WITH_POINT = rf"[+-]?(?:(?:[1-9]\d{{0,2}}(?:(?:,\d\d)*[,{_GAPS}]\d{{3}})+|\d+)(?:\.\d*)?|\.\d+){_EXPONENT}"
-_WITH_COMMA = rf"[+-]?(?:(?:[1-9]\d{{0,2}}(?:[.{_GAPS}]\d{{3}})+|\d+)(?:,\d+)?|,\d+){_EXPONENT}"
+_EXPONENT = "(?:[eE][+-]?[0-9]+)?"
+_POINT_WHOLE = f"[1-9][0-9]{{0,2}}(?:(?:,[0-9]{{2}})*[,{_GAPS}][0-9]{{3}})+|[0-9]+"
+_COMMA_WHOLE = f"[1-9][0-9]{{0,2}}(?:[.{_GAPS}][0-9]{{3}})+|[0-9]+"
+_WITH_POINT = f"[+-]?(?:(?:{_POINT_WHOLE})(?:[.][0-9]*)?|[.][0-9]+){_EXPONENT}"
+_WITH_COMMA = f"[+-]?(?:(?:{_COMMA_WHOLE})(?:,[0-9]+)?|,[0-9]+){_EXPONENT}"
 
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DAY_AND_MONTH = r"(\d{1,2})[-/.] ?(\d{1,2})[-/.] ?(?:\d{4}|\d{2})"
@@ -46,7 +49,7 @@ _DATE = (
 
 
 def locate(column: pd.Series, marked: Array) -> str:
-    """Name the first marked cell, for a message. Files are indexed by line, and folders by file and line."""
+    """Name the first marked cell. Files are indexed by line, and folders by file and line."""
     position = int(np.argmax(marked))
     label = column.index[position]
     place = f"row {label}"
@@ -64,7 +67,7 @@ def to_text(column: pd.Series) -> pd.Series:
 
 
 def distinct_text(column: pd.Series) -> tuple[Array, pd.Series]:
-    """(codes, texts) with `texts[codes]` the column's text, so that slow work is done once per distinct cell."""
+    """(codes, texts) with `texts[codes]` the column's text, so that slow work is done once per text."""
     codes, texts = pd.factorize(to_text(column))
     return codes, pd.Series(texts, dtype="str")
 
@@ -95,12 +98,13 @@ def _readings(texts: pd.Series) -> tuple[Array, Array]:
 
     def read(pattern: str, thousands: str) -> Array:
         digits = bare.where(bare.str.fullmatch(pattern)).str.replace(f"[{thousands}{_GAPS}]", "", regex=True)
-        return (
-            pc.cast(pa.array(digits.str.replace(",", ".")), pa.float64()).to_numpy(zero_copy_only=False)
-            / unit
-        )
+        return _floats(digits.str.replace(",", ".")) / unit
 
     return read(_WITH_POINT, ","), read(_WITH_COMMA, ".")
+
+
+def _floats(digits: pd.Series) -> Array:
+    return pc.cast(pa.array(digits), pa.float64()).to_numpy(zero_copy_only=False)
 
 
 def _marks_shown(point: Array, comma: Array) -> set[str]:
@@ -113,38 +117,39 @@ def decimal_marks(frame: pd.DataFrame) -> set[str]:
     return _marks_shown(*_readings(pd.Series(pd.unique(frame.to_numpy().ravel()), dtype="str")))
 
 
-def _plain_numbers(column: pd.Series) -> Array | None:
+def _plain_numbers(column: pd.Series, hint: str | None) -> Array | None:
     """The values of a typed column, or of text that needs no interpretation."""
     if column.dtype.kind in "biuf":
         return column.to_numpy(dtype=float, na_value=np.nan)
-    if column.attrs.get("decimal", ".") == ".":
+    if hint == ".":
+        text = to_text(column)
         with suppress(pa.ArrowInvalid):
-            text = to_text(column)
-            return pc.cast(pa.array(text.mask(text.isin(["", "NA"]))), pa.float64()).to_numpy(
-                zero_copy_only=False
-            )
+            return _floats(text.mask((text == "") | (text == "NA")))
     return None
 
 
 def parse_numbers(column: pd.Series, decimal: str | None = None) -> tuple[Array, Array]:
     """(values, unreadable): NaN for missing and for unreadable cells, and which cells are unreadable.
 
-    "1,234" is settled by the column's other cells, then by what its file shows (`attrs["decimal"]`, None where
-    the file leaves it open), then by `decimal`. If none settles it, it is refused.
+    "1,234" is settled by the column's other cells, then by what its file shows (`attrs["decimal"]`), then by
+    `decimal`, or else refused. So is "1.234" where the file leaves the mark open (`attrs["decimal"]` is None).
     """
-    if (values := _plain_numbers(column)) is not None:
+    hint = column.attrs.get("decimal") or decimal
+    usual = None if "decimal" in column.attrs else "."
+    if (values := _plain_numbers(column, hint or usual)) is not None:
         return values, np.zeros(len(values), dtype=bool)
     codes, texts = distinct_text(column)
     point, comma = _readings(texts)
-    marks = _marks_shown(point, comma) or {column.attrs.get("decimal") or decimal}
-    values = np.where(np.isnan(point) | (~np.isnan(comma) & (marks == {","})), comma, point)
+    shown = _marks_shown(point, comma)
+    mark = next(iter(shown)) if len(shown) == 1 else decimal if shown else hint
+    values = np.where(np.isnan(point) | (~np.isnan(comma) & (mark == ",")), comma, point)
     lower = texts.str.lower()
     values[lower.str.fullmatch("[+-]?inf(?:inity)?").to_numpy()] = np.inf
     unreadable = (np.isnan(values) & ~lower.isin(NO_VALUE).to_numpy())[codes]
     open_cells = np.abs(point - comma) > 0
-    if marks == {None} and "decimal" not in column.attrs:
+    if usual and not shown:
         open_cells &= texts.str.contains(",").to_numpy()
-    if marks not in ({"."}, {","}) and open_cells.any() and not unreadable.any():
+    if mark is None and open_cells.any() and not unreadable.any():
         first = np.argmax(open_cells)
         raise InputError(
             f"{locate(column, codes == first)} could be {point[first]:g} or {comma[first]:g}; "
@@ -166,18 +171,34 @@ def to_numbers(column: pd.Series, decimal: str | None = None) -> Array:
     return check_numbers(column, *parse_numbers(column, decimal))
 
 
+def sample_of(column: pd.Series) -> pd.Series:
+    """A few thousand filled cells from all over the column, as text, to tell its kind cheaply."""
+    step = max(len(column) // SAMPLE_CELLS, 1)
+    text = to_text(column.iloc[::step])
+    text = text[~text.str.lower().isin(NO_VALUE)]
+    if text.empty and step > 1:
+        text = to_text(column).drop_duplicates().iloc[:SAMPLE_CELLS]
+    return text[~text.str.lower().isin(NO_VALUE)]
+
+
 def holds_dates(column: pd.Series) -> bool:
-    """Whether most of the first filled cells are written as dates."""
+    """Whether most filled cells are written as dates."""
     if column.dtype.kind in "Mbiuf":
         return column.dtype.kind == "M"
-    text = to_text(column)
-    sample = text[text != ""].iloc[:1000]
-    sample = sample[~sample.str.lower().isin(NO_VALUE)]
+    sample = sample_of(column)
     return 2 * sample.str.fullmatch(_DATE, case=False).sum() > len(sample)
 
 
+def holds_only_text(column: pd.Series) -> bool:
+    """Whether no sampled cell is a number, in which case the rest need not be parsed."""
+    if column.dtype.kind in "biuf":
+        return False
+    sample = sample_of(column)
+    return len(sample) > 0 and bool(parse_numbers(sample, ".")[1].all())
+
+
 def to_days(column: pd.Series, day_first: bool | None = None) -> Array:
-    """Dates as days since 1970 in UTC, NaN where missing. 01/02/2024 needs `day_first` or a clearer neighbour."""
+    """Days since 1970 in UTC, NaN where missing. 01/02/2024 needs `day_first` or a clearer neighbour."""
     if column.dtype.kind == "M":
         return _days(pd.to_datetime(column, utc=True))
     codes, texts = distinct_text(column)
@@ -190,11 +211,11 @@ def to_days(column: pd.Series, day_first: bool | None = None) -> Array:
             day_first = bool((first > 12).any())
         if day_first is None and (unsettled := np.abs(first - second) > 0).any():
             raise InputError(
-                f"{locate(column, codes == others.index[unsettled][0])} could have its day or its month first; "
+                f"{locate(column, codes == others.index[unsettled][0])} may have its day or month first; "
                 "set day_first to true or false, or write dates as 2024-01-31"
             )
-        # Spelling the order out keeps pandas from swapping day and month where the stated order does not fit.
-        swapped = others.str.replace(re.compile(r"^(\d{1,2})[-/.] ?(\d{1,2})[-/.] ?"), r"\2/\1/", regex=True)
+        # pandas' own `dayfirst` is only a preference: it swaps day and month where they do not fit.
+        swapped = others.str.replace(r"^(\d{1,2})[-/.] ?(\d{1,2})[-/.] ?(\d)", r"\2/\1/\3", regex=True)
         others = (swapped if day_first else others).mask((second if day_first else first) > 12)
         stamps[others.index] = pd.to_datetime(others, format="mixed", utc=True, errors="coerce").dt.as_unit(
             "us"

@@ -72,6 +72,8 @@ def read_feature(
 
 def _numbers(raw: pd.Series, notation: Notation, advice: str) -> Array | None:
     """The column's values, or None for text. Where most cells are numbers, the others are mistakes."""
+    if cells.holds_only_text(raw):
+        return None
     values, unreadable = cells.parse_numbers(raw, notation.decimal)
     if unreadable.sum() > np.count_nonzero(~np.isnan(values)):
         return None
@@ -98,16 +100,17 @@ def read_target(raw: pd.Series, notation: Notation, task: str | None) -> tuple[A
     if isinstance(raw.dtype, pd.CategoricalDtype):
         raw = raw.astype(object)
     present = raw.notna().to_numpy()
-    typed = raw[present].infer_objects()
+    typed = raw if raw.dtype == "str" else raw[present].infer_objects()
     if typed.dtype.kind in "biu":
         return present, typed.to_numpy(dtype=bool if typed.dtype.kind == "b" else np.int64)
     if cells.holds_dates(raw) and task != "classification":
         raise InputError(f"the target {raw.name!r} holds dates; turn them into numbers")
+    values: Array | None = None
     if task == "regression":
         values = cells.to_numbers(raw, notation.decimal)
-    elif (raw.dtype.kind != "f" and (task == "classification" or _has_leading_zeros(raw))) or (
-        values := _numbers(raw, notation, "; correct it, list it in missing, or set task")
-    ) is None:
+    elif raw.dtype.kind == "f" or (task is None and not _has_leading_zeros(raw)):
+        values = _numbers(raw, notation, "; correct it, list it in missing, or set task")
+    if values is None:
         return _labels(raw)
     present = ~np.isnan(values)
     values = values[present]
@@ -116,14 +119,14 @@ def read_target(raw: pd.Series, notation: Notation, task: str | None) -> tuple[A
 
 
 def _has_leading_zeros(raw: pd.Series) -> bool:
-    return bool(cells.to_text(raw).str.fullmatch(r"0\d+").any())
+    return bool(cells.to_text(raw).str.fullmatch("0[0-9]+").any())
 
 
 def _labels(raw: pd.Series) -> tuple[Array, Array]:
     """Class labels as typed, or as integers where that loses nothing."""
     codes, texts = cells.distinct_text(raw)
     known = ~texts.str.lower().isin(cells.NO_VALUE)
-    if known.any() and texts[known].str.fullmatch(r"(0|-?[1-9]\d{0,17})(\.0)?").all():
+    if known.any() and texts[known].str.fullmatch("(0|-?[1-9][0-9]{0,17})([.]0)?").all():
         present = known.to_numpy()[codes]
         return present, texts.where(known, "0").str.removesuffix(".0").to_numpy(dtype=np.int64)[
             codes[present]

@@ -3,10 +3,11 @@
 import csv
 import io
 import re
+import unicodedata
 from pathlib import Path
+from statistics import mode
 
 import charset_normalizer
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
@@ -28,11 +29,10 @@ def read_delimited(path: Path, delimiters: str, encoding: str | None) -> pd.Data
         delimiter = _choose_delimiter(sample, delimiters)
         if delimiter == " ":
             content = re.sub(rb"(?m)^ +| +(?= )", b"", content)
-        width = max(map(len, csv.reader(sample, delimiter=delimiter)), default=0)
-        cells = _split(content, delimiter, width, path)
+        cells = _split(content, delimiter, _width(sample, delimiter), path)
     except (csv.Error, pa.ArrowInvalid) as error:
         raise InputError(f"{path} is not a well-formed table; look for an unclosed quote ({error})") from None
-    cells.attrs = {"delimiter": delimiter, "encoding": encoding}
+    cells.attrs |= {"delimiter": delimiter, "encoding": encoding}
     return cells
 
 
@@ -48,15 +48,23 @@ def _choose_delimiter(sample: list[str], delimiters: str) -> str:
     return max(delimiters, key=score)
 
 
+def _width(sample: list[str], delimiter: str) -> int:
+    """The cells in the first line that has at least the commonest number: the header, not a title."""
+    widths = [len(row) for row in csv.reader(sample, delimiter=delimiter) if row]
+    usual = mode([width for width in widths if width > 1] or widths or [0])
+    return next((width for width in widths if width >= usual), 0)
+
+
 def _as_utf8(path: Path, encoding: str | None) -> tuple[bytes, str]:
+    # Left to choose among all code pages, the detector takes short Western files for Baltic or Asian ones.
     candidates = [encoding] if encoding else ENCODINGS
-    match = charset_normalizer.from_path(
-        path, cp_isolation=candidates, threshold=10, preemptive_behaviour=False
-    ).best()
-    if match is None or "\0" in str(match):
+    match = charset_normalizer.from_path(path, cp_isolation=candidates, threshold=10).best()
+    if match is None:
         expected = encoding or "UTF-8, UTF-16 or Windows-1252"
         raise InputError(f"{path} is not text in {expected}; set encoding, or save it as CSV UTF-8")
-    return str(match).lstrip("\ufeff").rstrip("\x1a").encode(), match.encoding
+    if "\0" in str(match):
+        raise InputError(f"{path} holds NUL bytes, so it is binary or damaged; save it as CSV UTF-8")
+    return unicodedata.normalize("NFC", str(match).lstrip("\ufeff")).encode(), match.encoding
 
 
 def _split(content: bytes, delimiter: str, width: int, path: Path) -> pd.DataFrame:
@@ -83,28 +91,38 @@ def _split(content: bytes, delimiter: str, width: int, path: Path) -> pd.DataFra
         pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
     )
     cells = table.to_pandas()
-    n_records = len(cells) + len(uneven)
-    cells.index = pd.RangeIndex(1, n_records + 1)[: len(cells)]
-    if uneven:
-        cells.index = np.delete(np.arange(1, n_records + 1), np.array(list(uneven)) - 1)
-        rows = [_padded(text, delimiter, width, f"line {line} of {path}") for line, text in uneven.items()]
-        cells = pd.concat([cells, pd.DataFrame(rows, list(uneven), names, dtype="str")]).sort_index()
+    lines = pd.RangeIndex(1, len(cells) + len(uneven) + 1)
+    cells.index = lines.delete([record - 1 for record in uneven]) if uneven else lines
+    first_full = min(cells.index[(cells["0"] != "") | (cells[names[-1]] != "")][:1], default=0)
+    short = [
+        record
+        for record, text in uneven.items()
+        if record > first_full and 0 < text.count(delimiter) < width - 1
+    ]
     if b'"' in content:
-        cells.index = _first_lines(content, delimiter, cells.index, path)
-    return cells.rename_axis("line")
+        lines = _first_lines(content, delimiter, lines, path)
+    if uneven:
+        rows = [
+            _padded(text, delimiter, width, f"line {lines[at - 1]} of {path}") for at, text in uneven.items()
+        ]
+        cells = pd.concat([cells, pd.DataFrame(rows, list(uneven), names, dtype="str")]).sort_index()
+    cells = cells.set_axis(lines.rename("line"))
+    if short:
+        cells.attrs["notes"] = [
+            f"Filled up {len(short):,} short lines of {path.name} with empty cells, first line {lines[short[0] - 1]}."
+        ]
+    return cells
 
 
 def _padded(text: str, delimiter: str, width: int, place: str) -> list[str]:
     row = next(csv.reader([text], delimiter=delimiter), [])
     if "".join(row[width:]).strip():
-        raise InputError(
-            f"{place} has {len(row)} cells where others have {width}; quote cells that hold {delimiter!r}"
-        )
+        raise InputError(f"{place} has {len(row)} cells, not {width}; quote cells that hold {delimiter!r}")
     return row[:width] + [""] * (width - len(row))
 
 
 def _first_lines(content: bytes, delimiter: str, records: pd.Index, path: Path) -> pd.Index:
-    """The line on which each record starts. Arrow lets a stray quote swallow lines, so check those that span any."""
+    """The line on which each record starts. Arrow lets a stray quote swallow lines; this refuses that."""
     if content.count(b"\n") + (not content.endswith(b"\n")) == len(records):
         return records
     reader = csv.reader(

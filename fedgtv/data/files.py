@@ -1,5 +1,6 @@
 """The one place that reads a table file."""
 
+import re
 import unicodedata
 from collections.abc import Iterable
 from os import PathLike
@@ -7,7 +8,6 @@ from pathlib import Path
 from xml.etree.ElementTree import ParseError
 from zipfile import BadZipFile, ZipFile
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
@@ -33,15 +33,25 @@ def read_frame(
 ) -> pd.DataFrame:
     """Read a CSV, TSV, Excel or Parquet file as unpadded text, with "" for empty cells.
 
-    `attrs["notes"]` says what was skipped, and `attrs["decimal"]` tells `to_numbers` how the file writes numbers.
+    `attrs["notes"]` says what was skipped; `attrs["decimal"]` tells `to_numbers` how the file writes numbers.
     """
-    return read_lines(path, sheet=sheet, encoding=encoding, header_line=header_line).reset_index(drop=True)
+    frame = read_lines(path, sheet=sheet, encoding=encoding, header_line=header_line)
+    if is_parquet(path):
+        frame = as_text(frame)
+        frame.attrs["decimal"] = "."
+    return frame.reset_index(drop=True)
+
+
+def as_text(frame: pd.DataFrame) -> pd.DataFrame:
+    text = pd.DataFrame({name: to_text(cells) for name, cells in frame.items()}, index=frame.index)
+    text.attrs = dict(frame.attrs)
+    return text
 
 
 def read_lines(
     path: File, *, sheet: str | None = None, encoding: str | None = None, header_line: int | None = None
 ) -> pd.DataFrame:
-    """Like `read_frame`, but indexed by the line in the file, so that messages can point to it."""
+    """Like `read_frame`, but indexed by line, for messages. A Parquet file's columns keep their types."""
     cells = read_cells(path, sheet=sheet, encoding=encoding)
     if is_parquet(path):
         if header_line is not None:
@@ -69,26 +79,23 @@ def read_cells(
     try:
         if (size := path.stat().st_size) > MAX_FILE_BYTES:
             raise InputError(f"{path} has {size:,} bytes; the limit is {MAX_FILE_BYTES:,}")
-        if suffix in WORKBOOKS:
-            cells = _read_workbook(path, sheet)
-        elif suffix in PARQUET:
-            cells = _read_parquet(path)
-        else:
-            cells = read_delimited(path, delimiters, encoding)
+        if suffix in PARQUET:
+            return _read_parquet(path)
+        cells = (
+            _read_workbook(path, sheet) if suffix in WORKBOOKS else read_delimited(path, delimiters, encoding)
+        )
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
-    found = cells.attrs
-    cells = pd.DataFrame({name: to_text(cells[name]) for name in cells}, index=cells.index)
-    cells.attrs = {"notes": found.get("notes", [])}
-    if found.get("encoding") == "cp1252" and encoding is None:
-        cells.attrs["notes"].append(
-            f"Read {path.name} as Windows-1252; set encoding if its letters look wrong."
-        )
-    if "delimiter" in found:
+    cells = as_text(cells)
+    delimiter = cells.attrs.pop("delimiter", None)
+    notes = cells.attrs.setdefault("notes", [])
+    if cells.attrs.pop("encoding", None) == "cp1252" and encoding is None:
+        notes.append(f"Read {path.name} as Windows-1252; set encoding if its letters look wrong.")
+    if delimiter is not None:
         marks = decimal_marks(cells.iloc[:SAMPLE_LINES])
-        if len(marks) == 1:
+        if marks == {"."} or (marks == {","} and delimiter != ","):
             cells.attrs["decimal"] = marks.pop()
-        elif found["delimiter"] == ";":  # where spreadsheets use semicolons, 1.234 is often a thousand
+        elif delimiter == ";" or marks == {","}:  # 1.234 may well be a thousand here
             cells.attrs["decimal"] = None
     return cells
 
@@ -118,10 +125,17 @@ def _read_workbook(path: Path, sheet: str | None) -> pd.DataFrame:
         raise InputError(
             f"{path} has the sheets {some(tables)}; set sheet to one" if tables else f"{path} is empty"
         )
-    cells = sheets[tables[0]].set_axis(pd.RangeIndex(1, len(sheets[tables[0]]) + 1, name="line"))
+    cells = sheets[tables[0]].map(_spelt)
+    cells.index = pd.RangeIndex(1, len(cells) + 1, name="line")
     if len(filled) > 1:
         cells.attrs["notes"] = [f"Read the sheet {tables[0]!r} of {path.name}."]
     return cells
+
+
+def _spelt(value: object) -> str:
+    """A workbook cell as text. The number 1.234 gains a zero, so that nobody takes it for a thousand."""
+    text = "" if pd.isna(value) else unicodedata.normalize("NFC", str(value))
+    return f"{text}0" if isinstance(value, float) and re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", text) else text
 
 
 def _read_parquet(path: Path) -> pd.DataFrame:
@@ -133,8 +147,8 @@ def _read_parquet(path: Path) -> pd.DataFrame:
         raise InputError(f"{path} is not a readable Parquet file: {str(error).splitlines()[0]}") from None
     named = [name for name in frame.index.names if name is not None and name not in frame]
     frame = frame.reset_index(named) if named else frame
-    frame.attrs = {}
-    return frame.set_axis(np.arange(1, len(frame) + 1)).rename(columns=str)
+    frame.attrs = {"notes": []}
+    return frame.set_axis(pd.RangeIndex(1, len(frame) + 1, name="line")).rename(columns=str)
 
 
 def name_key(name: object) -> str:

@@ -58,14 +58,24 @@ def table_rows(rows: pd.DataFrame, header: list[str], source: str, notes: list[s
     if repeats.any():
         notes.append(f"Skipped {repeats.sum():,} repeats of the header in {source}.")
     last_wide = max(np.flatnonzero(n_filled > 1)[-1:], default=len(rows))
-    gap = last_wide + max(np.flatnonzero(n_filled[last_wide:] == 0)[:1], default=len(rows))
-    if keep[gap:].any():
-        keep[gap:] = False
-        notes.append(f"Skipped the footnotes under line {rows.index[gap]} of {source}.")
+    if _are_footnotes(rows, n_filled, last_wide + 1):
+        keep[last_wide + 1 :] = False
+        notes.append(f"Skipped the footnotes under line {rows.index[last_wide]} of {source}.")
     if last_wide < len(rows) and _is_total(rows, last_wide):
         keep[last_wide] = False
         notes.append(f"Skipped the totals on line {rows.index[last_wide]} of {source}.")
     return rows if keep.all() else rows[keep]
+
+
+def _are_footnotes(rows: pd.DataFrame, n_filled: np.ndarray, start: int) -> bool:
+    """Lone cells at the end are footnotes after an empty row, or under a wide table that never uses their text."""
+    if not n_filled[start:].any():
+        return False
+    first = rows.iloc[:, 0]
+    below = first.iloc[start:][n_filled[start:] > 0]
+    return n_filled[start] == 0 or (
+        n_filled[start - 1] > 2 and all(below) and not first.iloc[:start].isin(below).any()
+    )
 
 
 def _is_total(rows: pd.DataFrame, position: int) -> bool:

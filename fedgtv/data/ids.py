@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,7 @@ from fedgtv.errors import InputError
 
 
 def id_texts(ids: Sequence[Any]) -> pd.Index:
-    return pd.Index([str(name).strip() for name in ids], dtype="str")
+    return pd.Index([normalize("NFC", str(name).strip()) for name in ids], dtype="str")
 
 
 def check_distinct(ids: Sequence[Any], kind: str) -> pd.Index:

@@ -36,7 +36,10 @@ class Table:
             raise InputError(
                 f"expected a pandas DataFrame, not {type(frame).__name__}; read_table reads files"
             )
-        self.frame = _with_index_columns(frame)
+        self.frame = _with_index_columns(frame).copy(deep=False)
+        listed = self.frame.attrs.pop("client_ids", None)  # a folder's files, empty ones too
+        if notation.decimal:
+            self.frame.attrs["decimal"] = notation.decimal
         self.notation = notation
         self.notes: list[str] = list(frame.attrs.get("notes", []))
         self.roles: dict[str, str] = {}
@@ -44,9 +47,14 @@ class Table:
         if len(frame) == 0:
             raise InputError("the table has no rows")
         self.owner, self.client_ids = number_ids(self.frame[self.client], "client")
-        if (listed := frame.attrs.get("client_ids")) is not None:  # a folder's files, empty ones too
+        if listed is not None:
             self.owner, self.client_ids = pd.Index(listed).get_indexer(self.client_ids)[self.owner], listed
-        check_distinct(self.client_ids, "client")
+        folded = check_distinct(self.client_ids, "client").str.lower()
+        if folded.has_duplicates:
+            alike = [self.client_ids[position] for position in np.flatnonzero(folded.duplicated(keep=False))]
+            self.notes.append(
+                f"Kept the clients {some(alike)} apart, although their ids differ only in case."
+            )
 
     def claim(self, name: str, role: str) -> str:
         """Find a column, and keep it out of the default features."""
@@ -67,8 +75,8 @@ class Table:
         if (differs := (values.notna() & (values != expected)).to_numpy()).any():
             position = self.owner[np.argmax(differs)]
             raise InputError(
-                f"{cells.locate(column, differs)} differs from the earlier {str(first[position])!r} of client "
-                f"{self.client_ids[position]!r}; a group or attribute must be the same in all of a client's rows"
+                f"{cells.locate(column, differs)} differs from the earlier {str(first[position])!r} of "
+                f"client {self.client_ids[position]!r}; a client can have only one group or attribute value"
             )
         return first
 
