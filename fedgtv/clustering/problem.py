@@ -1,8 +1,8 @@
 """The problem that every solver gets: maximise tr X'MX subject to X'X = I and Q'X = 0."""
 
 from collections.abc import Callable, Iterable
+from copy import copy
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -59,11 +59,25 @@ class FairProblem:
 
             list(spread(fill, range(0, self.n, ROWS_A_TASK)))
             return M
-        data = W.data * scale[W.indices]
-        data *= np.repeat(scale, np.diff(W.indptr))
-        return sparse.csr_array((data.astype(dtype, copy=False), W.indices, W.indptr), shape=W.shape)
+        data = np.empty(W.nnz, dtype)
 
-    @cached_property
+        def fill_sparse(first: int) -> None:
+            starts = W.indptr[first : first + ROWS_A_TASK + 1]
+            held = slice(starts[0], starts[-1])
+            row_scales = np.repeat(scale[first : first + ROWS_A_TASK], np.diff(starts))
+            data[held] = W.data[held] * scale.take(W.indices[held]) * row_scales
+
+        list(spread(fill_sparse, range(0, self.n, ROWS_A_TASK)))
+        return sparse.csr_array((data, W.indices[: W.nnz], W.indptr), shape=W.shape)
+
+    def reordered(self, order: np.ndarray) -> "FairProblem":
+        """The same problem, on sparse weights, with node order[i] in place i."""
+        other = copy(self)
+        other.weights = sparse.csr_array(self.weights)[order][:, order]
+        other.scale, other.Q = self.scale[order], self.Q[order]
+        return other
+
+    @property
     def trivial(self) -> np.ndarray:
         """D^1/2 1, normalised: always fair, with eigenvalue 1."""
         root_degrees = self.scale.min() / self.scale

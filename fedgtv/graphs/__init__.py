@@ -1,1 +1,32 @@
 """Similarity graphs: what clients release, and the rules that link them."""
+
+from fedgtv.graphs.base import Clients, GraphRule, Representation
+from fedgtv.graphs.distributions import KernelMean
+from fedgtv.graphs.divergence import Divergence
+from fedgtv.graphs.domain import Attributes, Coordinates
+from fedgtv.graphs.given import EdgeList
+from fedgtv.graphs.planted import Planted
+from fedgtv.graphs.representations import Encoder, Gradient, LocalFit, Moments
+from fedgtv.graphs.sparsifiers import RBF, Mutual, Nearest, Radius
+from fedgtv.graphs.two_sample import TwoSample
+
+__all__ = [
+    "RBF",
+    "Attributes",
+    "Clients",
+    "Coordinates",
+    "Divergence",
+    "EdgeList",
+    "Encoder",
+    "Gradient",
+    "GraphRule",
+    "KernelMean",
+    "LocalFit",
+    "Moments",
+    "Mutual",
+    "Nearest",
+    "Planted",
+    "Radius",
+    "Representation",
+    "TwoSample",
+]

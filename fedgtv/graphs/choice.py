@@ -11,12 +11,32 @@ from scipy import sparse
 from fedgtv import plugins
 from fedgtv.errors import InputError
 from fedgtv.graphs.base import GraphRule, Representation
+from fedgtv.graphs.distributions import KernelMean, KernelSpread, SecondMoments
+from fedgtv.graphs.divergence import Divergence
+from fedgtv.graphs.domain import Attributes, Coordinates
 from fedgtv.graphs.given import EdgeList, FromFunction, Given
+from fedgtv.graphs.planted import Planted
 from fedgtv.graphs.representations import Encoder, Gradient, LocalFit, Moments
-from fedgtv.graphs.sparsifiers import Nearest
+from fedgtv.graphs.sparsifiers import SPARSIFIERS
+from fedgtv.graphs.two_sample import TwoSample
 
-REPRESENTATIONS: dict[str, Any] = {"gradient": Gradient, "local_fit": LocalFit, "moments": Moments}
-RULES: dict[str, Any] = {"knn": Nearest, "edge_list": EdgeList}
+REPRESENTATIONS: dict[str, Any] = {
+    "gradient": Gradient,
+    "local_fit": LocalFit,
+    "moments": Moments,
+    "kernel_mean": KernelMean,
+    "kernel_spread": KernelSpread,
+    "second_moments": SecondMoments,
+}
+RULES: dict[str, Any] = {
+    **SPARSIFIERS,
+    "divergence": Divergence,
+    "two_sample": TwoSample,
+    "coordinates": Coordinates,
+    "attributes": Attributes,
+    "edge_list": EdgeList,
+    "planted": Planted,
+}
 
 
 def as_representation(spec: Any) -> Representation:

@@ -7,12 +7,11 @@ import numpy as np
 
 from fedgtv.arrays import Array
 
-TREES = 8
+TREES = 10
 LEAF_SIZE = 192  # leaves hold between half this and this many points
 SPLIT_DIMENSIONS = 32  # trees split in a projection of this size
-REFINEMENTS = 2
-REFINED_NEIGHBOURS = 10  # a refinement tries the square of this many candidates a point
-CHUNK_NUMBERS = 500_000  # work arrays of about this size stay in the cache
+REFINED_NEIGHBOURS = 10  # the refinement tries the square of this many candidates a point
+CHUNK_NUMBERS = 200_000  # work arrays of about this size stay in the cache
 
 
 def chunks(n: int, numbers_each: int) -> Iterator[slice]:
@@ -33,7 +32,8 @@ def squared_distances(points: Array, own: Array, others: Array) -> Array:
 def approximate(points: Array, k: int, seed: int) -> Array:
     """(n, k) distinct other points, most of them among the k nearest. Needs n well above k."""
     width = max(k, REFINED_NEIGHBOURS)
-    points = single_precision(points)
+    # Far outliers are pulled in, so that their squares fit single precision.
+    points = np.clip(points, -1e15, 1e15, out=np.empty(points.shape, np.float32))
     found = np.full((len(points), width), -1)
     squares = np.full(found.shape, np.inf, np.float32)
 
@@ -42,27 +42,20 @@ def approximate(points: Array, k: int, seed: int) -> Array:
             np.hstack([found[own], candidates]), np.hstack([squares[own], their_squares]), width
         )
 
-    for leaves, within in leaf_distances(points, max(LEAF_SIZE, 4 * width), seed):
-        picks = np.argpartition(within, width - 1, axis=2)[:, :, :width]
-        candidates = np.take_along_axis(leaves[:, None, :], picks, 2)
-        picked = np.take_along_axis(within, picks, 2)
-        offer(leaves.ravel(), candidates.reshape(-1, width), picked.reshape(-1, width))
-    for _ in range(REFINEMENTS):
-        close = found[:, :REFINED_NEIGHBOURS].copy()
-        for part in chunks(len(points), 8 * REFINED_NEIGHBOURS**2):
-            own = np.arange(*part.indices(len(points)))
-            candidates = close[close[own]].reshape(len(own), -1)
-            their_squares = squared_distances(points, own, candidates)
-            offer(own, candidates, np.where(candidates == own[:, None], np.inf, their_squares))
+    for leaves, within in _leaf_distances(points, max(LEAF_SIZE, 4 * width), seed):
+        picks = _smallest(within, width)
+        candidates = np.take_along_axis(leaves, picks.reshape(len(leaves), -1), 1).reshape(-1, width)
+        offer(leaves.ravel(), candidates, np.take_along_axis(within, picks, 2).reshape(-1, width))
+    close = found[:, :REFINED_NEIGHBOURS].copy()
+    for part in chunks(len(points), 8 * REFINED_NEIGHBOURS**2):
+        own = np.arange(*part.indices(len(points)))
+        candidates = close[close[own]].reshape(len(own), -1)
+        their_squares = squared_distances(points, own, candidates)
+        offer(own, candidates, np.where(candidates == own[:, None], np.inf, their_squares))
     return found[:, :k]
 
 
-def single_precision(cells: Array) -> Array:
-    """Grid coordinates in single precision, with outliers pulled in so that squares cannot overflow."""
-    return np.clip(cells, -1e15, 1e15, out=np.empty(cells.shape, np.float32))
-
-
-def leaf_distances(points: Array, leaf_size: int, seed: int) -> Iterator[tuple[Array, Array]]:
+def _leaf_distances(points: Array, leaf_size: int, seed: int) -> Iterator[tuple[Array, Array]]:
     """Batches of leaves (b, m) of every tree, with the squared distances (b, m, m) inside each.
 
     A point's distance to itself is infinite, and so is the distance to any padding.
@@ -98,6 +91,16 @@ def _leaves(points: Array, leaf_size: int, generator: np.random.Generator) -> tu
         halves = np.argpartition(heights, slots.shape[1] // 2, axis=1)
         slots = np.take_along_axis(slots, halves, 1).reshape(2 * len(slots), -1)
     return source[slots], slots >= n
+
+
+def _smallest(squares: Array, k: int) -> Array:
+    """Where the k smallest lie along the last axis. Positions replace the values' last bits in a plain sort."""
+    mask = (1 << squares.shape[-1].bit_length()) - 1
+    keys = np.maximum(squares, 0).view(np.int32)
+    keys &= ~mask
+    keys |= np.arange(squares.shape[-1], dtype=np.int32)
+    keys.sort()
+    return keys[..., :k] & mask
 
 
 def _best(candidates: Array, squares: Array, k: int) -> tuple[Array, Array]:

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import pandas as pd
 from scipy.spatial import KDTree
 
 from fedgtv import checks
@@ -18,7 +19,7 @@ GRID_SHIFT = math.sqrt(2) - 1  # keeps round numbers away from the boundaries of
 def nearest(points: Array, k: int, seed: int = 0) -> tuple[Array, Array]:
     """Each point's k nearest other points and their Euclidean distances, nearest first; both (n, k).
 
-    With fewer than k others, the rest of a row is -1 and infinity. Equal points link to the next ones in a
+    With fewer than k others, the rest of a row is -1 and infinity. Equal points link to both sides in a
     ring, so none becomes a hub. Distances are resolved to about 1e-7 of the points' spread.
     """
     k = checks.whole("k", k)
@@ -28,7 +29,7 @@ def nearest(points: Array, k: int, seed: int = 0) -> tuple[Array, Array]:
     indices, distances = np.full((len(points), k), -1), np.full((len(points), k), np.inf)
     k = min(k, len(points) - 1)
     if k > 0:
-        cells, step = on_grid(points)
+        cells, step = _on_grid(points)
         first, group = _distinct(cells)
         found, lengths = _search(cells[first] if len(first) < len(cells) else cells, k, seed)
         if len(first) < len(cells):
@@ -41,7 +42,7 @@ def is_exact(points: Array) -> bool:
     return len(points) <= EXACT_POINTS or points.shape[1] <= EXACT_DIMENSIONS
 
 
-def on_grid(points: Array) -> tuple[Array, float]:
+def _on_grid(points: Array) -> tuple[Array, float]:
     """Centred whole-number coordinates and their unit, which rounding noise in the points does not change.
 
     The unit follows the bulk of the points, so that one far outlier does not merge all the others.
@@ -63,10 +64,12 @@ def on_grid(points: Array) -> tuple[Array, float]:
 
 def _distinct(cells: Array) -> tuple[Array, Array]:
     """The first point of each set of equal points, in order, and every point's set."""
-    seen: dict[bytes, int] = {}
-    original = np.fromiter((seen.setdefault(row.tobytes(), i) for i, row in enumerate(cells)), int)
-    first, group = np.unique(original, return_inverse=True)
-    return first, group
+    multipliers = np.random.default_rng(0).integers(2**64, size=cells.shape[1], dtype=np.uint64)
+    bits = cells.view(np.uint64)
+    # A whole number's low bits are zero as a float, so fold the high ones down before hashing.
+    hashes = [(bits[part] ^ bits[part] >> 32) @ multipliers for part in forest.chunks(*cells.shape)]
+    group, _ = pd.factorize(np.concatenate(hashes))
+    return np.unique(group, return_index=True)[1], group
 
 
 def _search(cells: Array, k: int, seed: int) -> tuple[Array, Array]:
@@ -107,7 +110,8 @@ def _spread_over_copies(found: Array, lengths: Array, group: Array, k: int) -> t
         column += used_up
         taken[used_up] = 0
         source = sets[group, column]
-        indices[:, slot] = members[starts[source] + (rank + taken) % sizes[source]]
+        offset = np.where(taken % 2, (taken + 1) // 2, -(taken // 2))  # 0, 1, -1, 2, ...: choices are mutual
+        indices[:, slot] = members[starts[source] + (rank + offset) % sizes[source]]
         distances[:, slot] = lengths[group, column]
         taken += 1
     return indices, distances

@@ -96,6 +96,10 @@ class Losses(ABC):
     def curvature(self, W: Array, shift: Array) -> Curvature:
         raise NotImplementedError
 
+    def pooled_hessians(self, labels: Array, n_labels: int) -> Array:
+        """For a quadratic learner: the Hessian of the loss summed over the rows of each label's clients."""
+        raise NotImplementedError
+
 
 class Learner(ABC):
     """A model sized for the data."""

@@ -124,6 +124,18 @@ class LinearLosses(Losses):
 
         return Curvature(solve, multiply if products else None)
 
+    def pooled_hessians(self, labels: Array, n_labels: int) -> Array:
+        size = self.learner.size
+        hessians = np.zeros((n_labels, size, size))
+        for block in self.blocks:
+            for label in np.unique(labels[block.clients]):
+                X = block.X[labels[block.clients] == label].reshape(-1, size)
+                hessians[label] += 2 * X.T @ X
+        penalised = np.arange(size - self.learner.intercept)
+        rows = np.bincount(labels, self.shard.rows.counts, n_labels)
+        hessians[:, penalised, penalised] += 2 * self.learner.ridge * rows[:, None]
+        return hessians
+
     def _solve_with_bound(self, shift: Array) -> Callable[[Array], Array]:
         if self._bound_solver is None or not np.array_equal(self._bound_solver[0], shift):
             self._bound_solver = None  # free the old factors first

@@ -48,7 +48,8 @@ class Solver(ABC):
         """Advance `state`, replacing arrays that the solver did not make rather than writing into them.
 
         In the first round `state` holds only "w" and "send", both the start, and `order` only "round".
-        Report "residual", the squared norm of the optimality residual at state["w"], whenever it is known.
+        Report "residual", the squared norm of the optimality residual at state["w"], whenever it is known, or
+        an "estimate" of it, which is only shown.
         """
 
     def coordinator_step(self, progress: Progress) -> Scalars | None:

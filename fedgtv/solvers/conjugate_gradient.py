@@ -41,7 +41,7 @@ class ConjugateGradient(Solver):
         state["r"] = -(problem.losses.gradient(W) + pull)
         state["step"], state["p"], state["Ap"] = (np.zeros(W.shape) for _ in range(3))
         sums = self._precondition(problem, state, order)
-        sums["residual"] = sums["rr"]
+        sums["residual"] = sums["estimate"]
         # At a huge alpha the coupling gradient cannot be computed more exactly than this.
         sums["rounding"] = float((2 * ROUNDING * problem.degree) ** 2 @ np.einsum("ij,ij->i", W, W))
         if not problem.learner.quadratic:
@@ -72,7 +72,7 @@ class ConjugateGradient(Solver):
         Az = state["Az"] = problem.inside @ z
         Az *= -2
         Az += r if curvature.multiply is None else curvature.multiply(z)  # an exact M has M z = r
-        return {"rr": dot(r, r), "rz": dot(r, z), "zAz": dot(z, Az)}
+        return {"estimate": dot(r, r), "rz": dot(r, z), "zAz": dot(z, Az)}
 
     def coordinator_step(self, progress: Progress) -> Scalars | None:
         sums, memory = progress.sums, progress.memory
@@ -86,7 +86,7 @@ class ConjugateGradient(Solver):
                 memory["line"] /= 2
                 return {"phase": "backtrack", "length": memory["line"]}
             self._begin_newton_step(progress)
-        elif sums["rr"] <= memory["goal"]:
+        elif sums["estimate"] <= memory["goal"]:
             return {"phase": "move", "length": 1.0}
         beta = sums["rz"] / memory["rz"] if memory["rz"] else 0.0
         pAp = sums["zAz"] - 2 * progress.crossing() - beta**2 * memory["pAp"]

@@ -6,15 +6,18 @@ Either way, convergence is judged on residuals in double precision.
 """
 
 import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import reverse_cuthill_mckee
 
 from fedgtv.clustering.limits import require_memory
 from fedgtv.clustering.problem import FairProblem, Settings, Solution
 from fedgtv.clustering.solvers import dense
 from fedgtv.clustering.solvers.block import chebyshev, lanczos
 from fedgtv.clustering.solvers.block.products import LANE, Products, open_products
-from fedgtv.clustering.solvers.block.ritz import DEFAULT_TOL, rayleigh_ritz
+from fedgtv.clustering.solvers.block.ritz import DEFAULT_TOL, Ritz, confirm
 
 LANCZOS_FROM = 100  # weights a row
+REORDER_FROM = 10_000  # nodes
 DEFAULT_PASSES = 100
 BYTES_PER_BLOCK_ENTRY = 64
 
@@ -22,30 +25,39 @@ BYTES_PER_BLOCK_ENTRY = 64
 def solve(problem: FairProblem, k: int, settings: Settings) -> Solution:
     width = LANE * int(np.ceil((1.15 * k + 7) / LANE))  # spare vectors widen the gap that sets the speed
     require_memory(BYTES_PER_BLOCK_ENTRY * problem.n * width, f"an embedding in {k} dimensions", "use fewer")
-    with open_products(problem, settings.device) as products:
+    order = _cache_friendly_order(problem)
+    with open_products(problem if order is None else problem.reordered(order), settings.device) as products:
         if k == 1:
             return Solution(problem.trivial[:, None], converged=True)
         if 2 * width >= problem.dimension:  # the block would be most of the space
             return dense.solve(problem, k, settings)
-        return _iterate(products, k, width, settings)
+        ritz = _iterate(products, k - 1, width, settings)
+    rows = slice(None) if order is None else np.argsort(order)
+    return Solution(
+        np.column_stack([problem.trivial, ritz.vectors[rows]]),
+        converged=bool(ritz.excess(k - 1, settings.tol or DEFAULT_TOL).max() <= 1),
+        product=np.column_stack([problem.trivial, ritz.product[rows]]),
+    )
 
 
-def _iterate(products: Products, k: int, width: int, settings: Settings) -> Solution:
+def _cache_friendly_order(problem: FairProblem) -> np.ndarray | None:
+    """Neighbours close together in memory, where a block outgrows the cache and products are many."""
+    W = problem.weights
+    if isinstance(W, sparse.csr_array) and problem.n >= REORDER_FROM and W.nnz < LANCZOS_FROM * problem.n:
+        return reverse_cuthill_mckee(W, symmetric_mode=True)
+    return None
+
+
+def _iterate(products: Products, wanted: int, width: int, settings: Settings) -> Ritz:
+    """The first eigenvector is known, so find `wanted` more, orthogonal to it and to Q."""
     problem, rng, tol = products.problem, settings.rng, settings.tol or DEFAULT_TOL
-    # The first eigenvector is known, so the search is for k - 1 more, orthogonal to it and to Q.
     excluded = np.column_stack([problem.Q, problem.trivial])
-    wanted, ritz, lowest = k - 1, None, -1.0
     if products.weights_per_row < LANCZOS_FROM:
-        start = rng.random((problem.n, width)) - 0.5
+        start, lowest = rng.random((problem.n, width), dtype=np.float32) - 0.5, -1.0
     else:
         guess = lanczos.search(products, excluded, wanted, width, tol, rng)
         start, lowest = guess.vectors, guess.lowest
-        ritz = rayleigh_ritz(products, excluded, start[:, :wanted]) if guess.complete else None
-    if ritz is None or ritz.excess(wanted, tol).max() > 1:
-        passes = settings.max_iter or DEFAULT_PASSES
-        ritz = chebyshev.refine(products, excluded, start, wanted, lowest, tol, passes)
-    return Solution(
-        np.column_stack([problem.trivial, ritz.vectors[:, :wanted]]),
-        converged=bool(ritz.excess(wanted, tol).max() <= 1),
-        product=np.column_stack([problem.trivial, ritz.product[:, :wanted]]),
-    )
+        if guess.complete and (ritz := confirm(products, excluded, start, wanted)).excess(wanted, tol).max() <= 1:
+            return ritz
+    passes = settings.max_iter or DEFAULT_PASSES
+    return chebyshev.refine(products, excluded, start, wanted, lowest, tol, passes)

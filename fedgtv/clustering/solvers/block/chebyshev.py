@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from fedgtv.clustering.solvers.block.products import Products
-from fedgtv.clustering.solvers.block.ritz import Ritz, rayleigh_ritz
+from fedgtv.clustering.solvers.block.ritz import Ritz, confirm, rayleigh_ritz
 
 FIRST_DEGREE = 12
 MAX_DEGREE = 300
@@ -13,7 +13,7 @@ SINGLE_DOWN_TO = 1e-5  # the residual below which a filter needs double precisio
 SINGLE_PASSES = 12
 # Logarithms: how far one vector may outgrow another before it drowns it, and grow before it overflows.
 DROWNING = {np.float32: 12.0, np.float64: 16.0}
-OVERFLOW = {np.float32: 70.0, np.float64: 300.0}
+OVERFLOW = {np.float32: 40.0, np.float64: 300.0}
 
 
 def refine(
@@ -26,24 +26,29 @@ def refine(
     passes: int,
 ) -> Ritz:
     """Filter the block `start` until its `wanted` leading vectors converge. `lowest` is below the spectrum."""
-    ritz = rayleigh_ritz(products, excluded, start)
+    ritz = rayleigh_ritz(products, excluded, start.astype(np.float32, copy=False))
     for done in range(passes):
         excess = ritz.excess(wanted, tol)
         if excess.max() <= 1:
-            break
+            if (checked := confirm(products, excluded, ritz.vectors, wanted)).excess(wanted, tol).max() <= 1:
+                return checked
+            ritz = rayleigh_ritz(products, excluded, ritz.vectors.astype(np.float64))
+            excess = ritz.excess(wanted, tol)
+        dtype = ritz.vectors.dtype.type
+        if done >= SINGLE_PASSES or ritz.residuals[:wanted].max() < SINGLE_DOWN_TO:
+            dtype = np.float64
         # Leading vectors that are well within the tolerance rest, and are kept out of the others.
         resting = int(np.argmax(excess > 0.3))
-        single = done < SINGLE_PASSES and ritz.residuals[:wanted].max() > SINGLE_DOWN_TO
-        dtype = np.float32 if single else np.float64
         if ritz.values[-1] - ritz.residuals[-1] < lowest:  # an estimated bound may have been too high
             lowest = max(-1.0, ritz.values[-1] - 2 * ritz.residuals[-1])
         longest = min(MAX_DEGREE, FIRST_DEGREE << min(done, 10))
         low, cut, degree = _plan(ritz, resting, excess, lowest, longest, dtype)
         kept_out = np.hstack([excluded, ritz.vectors[:, :resting]], dtype=dtype)
         work = partial(_filter, products, kept_out, low, cut, degree)
-        filtered = products.by_columns(work, ritz.vectors[:, resting:].astype(dtype))
+        filtered = products.by_columns(work, ritz.vectors[:, resting:].astype(dtype, copy=False))
+        filtered /= np.abs(filtered).max()
         ritz = rayleigh_ritz(products, excluded, np.hstack([ritz.vectors[:, :resting], filtered]))
-    return ritz
+    return confirm(products, excluded, ritz.vectors, wanted)
 
 
 def _plan(

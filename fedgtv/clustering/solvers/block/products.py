@@ -66,9 +66,18 @@ class Products:
         """M X in the precision of X."""
         if not self.is_sparse or self.threads == 1:
             return self.serial(X)
-        scale = self.problem.scale[:, None] if X.dtype == np.float64 else np.float32(1)
-        scaled = np.ascontiguousarray(scale * X)
-        return scale * np.vstack(list(self.pool.map(lambda M: M @ scaled, self._strips[X.dtype.type])))
+        if X.dtype == np.float32:
+            return self._by_strips(np.ascontiguousarray(X))
+        scale = self.problem.scale[:, None]
+        return scale * self._by_strips(scale * X)
+
+    def _by_strips(self, X: np.ndarray) -> np.ndarray:
+        return np.vstack(list(self.pool.map(lambda strip: strip @ X, self._strips[X.dtype.type])))
+
+    def within(self, basis: np.ndarray, X: np.ndarray) -> np.ndarray:
+        """The projection of X on the orthonormal rows of `basis`."""
+        shares = np.array_split(basis, self.threads if self.is_sparse else 1)
+        return np.add.reduce(list(self.pool.map(lambda rows: rows.T @ (rows @ X), shares)))
 
     def by_columns(self, work: Callable[[np.ndarray], np.ndarray], X: np.ndarray) -> np.ndarray:
         """Apply `work`, which treats each column alone, to a share of the columns on each thread."""

@@ -9,6 +9,7 @@ from fedgtv.clustering.solvers.block.products import Products
 DEFAULT_TOL = 1e-4
 SMALL_COST = 0.005  # for one vector
 SMALLEST_RESIDUAL = 1e-13
+WELL_CONDITIONED = 20  # so that one orthonormalisation is accurate
 
 
 @dataclass(frozen=True)
@@ -29,18 +30,24 @@ def allowed_residual(values: np.ndarray, tol: float) -> float:
 
 
 def rayleigh_ritz(products: Products, excluded: np.ndarray, X: np.ndarray) -> Ritz:
-    """In double precision, on the part of X's span that is orthogonal to `excluded`."""
-    X = X.astype(np.float64)
-    for _ in range(2):
-        X -= excluded @ (excluded.T @ X)
-        X = orthonormalize(X)[0]
+    """On the part of X's span that is orthogonal to `excluded`, in the precision of X."""
+    excluded = excluded.astype(X.dtype)
+    for _ in range(3):
+        X, R = orthonormalize(X - excluded @ (excluded.T @ X))
+        if np.linalg.cond(R / (np.abs(R).max(axis=0) + np.finfo(R.dtype).tiny)) < WELL_CONDITIONED:
+            break
     MX = products.multiply(X)
-    values, rotation = np.linalg.eigh(-X.T @ MX)
+    values, rotation = np.linalg.eigh(-(X.T @ MX))
     X, MX = X @ rotation, MX @ rotation
     errors = X * values
     errors += MX
     errors -= excluded @ (excluded.T @ MX)
-    return Ritz(-values, X, MX, np.sqrt(np.einsum("ij,ij->j", errors, errors)))
+    return Ritz(-values.astype(float), X, MX, np.sqrt(np.einsum("ij,ij->j", errors, errors)))
+
+
+def confirm(products: Products, excluded: np.ndarray, X: np.ndarray, wanted: int) -> Ritz:
+    """The leading vectors alone, in double precision."""
+    return rayleigh_ritz(products, excluded, X[:, :wanted].astype(np.float64))
 
 
 def orthonormalize(X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

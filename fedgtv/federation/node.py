@@ -1,0 +1,97 @@
+"""A Flower node and the clients that it hosts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fedgtv.arrays import Array
+from fedgtv.data import Encoding, FederatedData, Rows
+from fedgtv.federation.folds import row_folds
+from fedgtv.federation.messages import Payload
+from fedgtv.models.base import Learner, Losses, Schema, Shard
+from fedgtv.models.choice import model_for
+from fedgtv.options import Plan
+
+Operation = Callable[..., Payload]
+OPERATIONS: dict[str, Operation] = {}
+
+
+def operation(function: Operation) -> Operation:
+    """Let the coordinator call `function(node, **payload)` on every node, by its name."""
+    OPERATIONS[function.__name__] = function
+    return function
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What an operation trains on: all training rows or those outside one fold, and the model's ridge."""
+
+    fold: int | None = None
+    ridge: float | None = None
+
+
+class Node:
+    """`saved` is all that must last from one message to the next; the rest is rebuilt from it when needed.
+
+    In a simulation `source` is the whole federation's data, and the node hosts whichever clients the
+    coordinator places on it. In a deployment `source` is the node's own data and `partition` is None.
+    """
+
+    def __init__(self, plan: Plan, source: FederatedData, index: int, partition: Array | None) -> None:
+        self.plan, self.source, self.index, self.partition = plan, source, index, partition
+        self.saved: dict[str, Any] = {}
+        self._memo: dict[str, tuple[Any, Any]] = {}
+
+    def memo(self, name: str, version: Any, build: Callable[[], Any]) -> Any:
+        """Keep the result of `build` until the node is set up anew or `version` changes."""
+        version = self.saved["setup"]["version"], version
+        if name not in self._memo or self._memo[name][0] != version:
+            self._memo.pop(name, None)
+            self._memo[name] = version, build()
+        return self._memo[name][1]
+
+    @property
+    def schema(self) -> Schema:
+        schema = self.saved["setup"]["schema"]
+        return Schema(**{**schema, "feature_shape": tuple(schema["feature_shape"])})
+
+    @property
+    def shard(self) -> Shard:
+        return self.memo("rows", None, self._encode)[0]
+
+    def rows(self, kind: str, scope: Scope) -> Rows:
+        """The "train", "validation" or "test" rows."""
+        if kind == "train":
+            return self.losses(scope).shard.rows
+        if kind == "validation":
+            return self.shard.rows.where(self._folds == scope.fold)
+        return self.memo("rows", None, self._encode)[1] or self.shard.rows.where(np.zeros(len(self.shard.rows.y), bool))
+
+    def learner(self, scope: Scope) -> Learner:
+        learner = self.memo("learner", None, lambda: (self.plan.model or model_for(self.schema)).prepare(self.schema))
+        return learner if scope.ridge is None else learner.with_ridge(scope.ridge)
+
+    def losses(self, scope: Scope, private: Array | None = None) -> Losses:
+        """The clients' losses, holding `private` if that is given."""
+        losses = self.memo("losses", scope, lambda: self._build_losses(scope))
+        if private is not None:
+            losses.private = private.copy()
+        return losses
+
+    @property
+    def _folds(self) -> Array:
+        return self.memo("folds", None, lambda: row_folds(self.shard, self.plan.options.seed))
+
+    def _encode(self) -> tuple[Shard, Rows | None]:
+        setup = self.saved["setup"]
+        data = self.source if self.partition is None else self.source.take(setup["positions"])
+        train, test = data.encode(Encoding.from_dict(setup["encoding"]))
+        return Shard(train, np.ones(data.n_clients), setup["positions"], data.client_ids), test
+
+    def _build_losses(self, scope: Scope) -> Losses:
+        shard = self.shard if scope.fold is None else self.shard.where(self._folds != scope.fold)
+        if self.plan.options.weight_by_rows:
+            shard = replace(shard, weights=shard.rows.counts / self.saved["setup"]["mean_count"])
+        return self.learner(scope).losses(shard)

@@ -1,0 +1,95 @@
+"""What a node does on request outside GTVMin rounds. Together with `steps`, this is all that leaves a node."""
+
+import numpy as np
+
+from fedgtv.arrays import Array
+from fedgtv.federation.messages import Payload
+from fedgtv.federation.node import Node, Scope, operation
+from fedgtv.federation.roster import Roster
+from fedgtv.graphs.choice import as_representation
+
+WORST_LOSS = 1e100  # stands in for a loss that overflowed on somebody else's model
+
+
+@operation
+def describe(node: Node) -> Payload:
+    data = node.source if node.partition is None else node.source.take(node.partition)
+    return {
+        "index": node.index,
+        "movable": node.partition is not None,
+        "roster": Roster.of(data).to_payload(),
+        "fingerprint": node.source.fingerprint(),
+    }
+
+
+@operation
+def summarise(node: Node, positions: Array) -> Payload:
+    return {"summary": (node.source if node.partition is None else node.source.take(positions)).summary()}
+
+
+@operation
+def set_up(node: Node, **setup: Payload) -> Payload:
+    node.saved = {"setup": setup}
+    return {}
+
+
+@operation
+def feature_sums(node: Node) -> Payload:
+    X = node.shard.rows.X
+    X = X.reshape(len(X), int(np.prod(X.shape[1:]))).astype(float)
+    return {"first": X.sum(axis=0), "second": X.T @ X}
+
+
+@operation
+def represent(node: Node, scope: Scope, private: Array, spec: Payload | None) -> Payload:
+    representation = node.plan.representation if spec is None else as_representation(spec)
+    return {"vectors": representation.compute(node.losses(scope, private), node.learner(scope), node.schema)}
+
+
+@operation
+def evaluate(node: Node, scope: Scope, shared: Array, private: Array, kind: str) -> Payload:
+    rows = node.rows(kind, scope)
+    loss, score = node.losses(scope, private).evaluate(shared, rows)
+    return {"loss": _capped(loss), "score": _capped(score), "counts": rows.counts}
+
+
+@operation
+def local_objective(node: Node, scope: Scope, shared: Array, private: Array) -> Payload:
+    return {"value": node.losses(scope, private).value(shared)}
+
+
+@operation
+def score_candidates(node: Node, scope: Scope, table: Array, picks: Array, private: Array) -> Payload:
+    return {"losses": _capped(node.losses(scope, private).candidate_losses(table, picks))}
+
+
+@operation
+def local_pass(
+    node: Node, scope: Scope, shared: Array, private: Array, anchor: Array, strength: Array, first: int, count: int
+) -> Payload:
+    losses = node.losses(scope, private)
+    for round_number in range(first, first + count):
+        shared = losses.proximal(anchor, strength, shared, round_number)
+    return {"shared": shared, "private": losses.private}
+
+
+@operation
+def pooled_sums(node: Node, scope: Scope, table: Array, picks: Array, private: Array, hessians: bool) -> Payload:
+    """For each model of the table, its members' losses and derivatives, summed over their rows."""
+    losses = node.losses(scope, private)
+    W, shard = table[picks], losses.shard
+    factors = shard.rows.counts / np.where(shard.weights > 0, shard.weights, 1)
+    gradients = np.zeros(table.shape)
+    np.add.at(gradients, picks, factors[:, None] * losses.gradient(W))
+    sums = {"values": np.bincount(picks, factors * losses.value(W), len(table)), "gradients": gradients}
+    return sums | {"hessians": losses.pooled_hessians(picks, len(table))} if hessians else sums
+
+
+@operation
+def export(node: Node, scope: Scope, shared: Array, private: Array) -> Payload:
+    exported = node.losses(scope, private).export(shared)
+    return {"exported": exported and [np.frombuffer(item, np.uint8) for item in exported]}
+
+
+def _capped(losses: Array) -> Array:
+    return np.fmin(losses, WORST_LOSS)

@@ -1,0 +1,189 @@
+"""What the coordinator can have the clients do, in terms of models rather than messages."""
+
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from fedgtv.arrays import Array
+from fedgtv.data import Encoding
+from fedgtv.federation import rounds
+from fedgtv.federation.coordinator import Federation, Shapes
+from fedgtv.federation.folds import fold_counts
+from fedgtv.federation.ledger import Ledger
+from fedgtv.federation.messages import Payload
+from fedgtv.federation.node import Scope
+from fedgtv.federation.placement import place
+from fedgtv.federation.rounds import Models, Solution
+from fedgtv.models.base import Learner, Schema
+from fedgtv.models.choice import model_for
+from fedgtv.options import Plan
+from fedgtv.solvers.base import Solver
+from fedgtv.solvers.choice import choose_solver
+
+_versions = count()
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Each client's mean loss and mean score (squared error in model units, or accuracy) on `counts` rows."""
+
+    loss: Array
+    score: Array
+    counts: Array
+
+    def mean(self, values: Array) -> float:
+        """The mean over all rows of a per-client mean."""
+        return float(values @ self.counts / self.counts.sum()) if self.counts.any() else np.nan
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """Every method but `solve` costs one round trip. `scope` says which rows and which ridge it trains with."""
+
+    federation: Federation
+    plan: Plan
+    encoding: Encoding
+    schema: Schema
+    learner: Learner
+    solver: Solver
+    scope: Scope = Scope()
+
+    @classmethod
+    def set_up(cls, federation: Federation, plan: Plan) -> "Trainer":
+        """Fit the encoding from the nodes' sums, size the model and choose the solver."""
+        replies = federation.ask("summarise", lambda node: {"positions": federation.members[node]})
+        summaries = [reply["summary"] for reply in replies.values()]
+        encoding = Encoding.from_summaries(summaries, task=plan.model and plan.model.task)
+        schema = Schema(encoding.task, encoding.n_classes, tuple(encoding.feature_shape), plan.options.seed)
+        model = plan.model or model_for(schema)
+        if model.needs_moments:
+            _brief_nodes(federation, encoding, schema)
+            schema = _with_moments(federation, schema)
+        learner = model.prepare(schema)
+        solver = choose_solver(plan.solver, learner, plan.penalty)
+        _brief_nodes(federation, encoding, schema)
+        return cls(federation, plan, encoding, schema, learner, solver)
+
+    @property
+    def ledger(self) -> Ledger:
+        return self.federation.ledger
+
+    @property
+    def n_clients(self) -> int:
+        return len(self.federation.roster.ids)
+
+    @property
+    def counts(self) -> Array:
+        """Each client's rows in this scope; 0 for a lost client."""
+        counts = self.federation.roster.counts.copy()
+        counts[self.federation.lost] = 0
+        return counts if self.scope.fold is None else counts - fold_counts(counts, self.scope.fold, self.schema.seed)
+
+    def without_fold(self, fold: int) -> "Trainer":
+        return replace(self, scope=replace(self.scope, fold=fold))
+
+    def with_ridge(self, ridge: float) -> "Trainer":
+        return replace(self, scope=replace(self.scope, ridge=ridge), learner=self.learner.with_ridge(ridge))
+
+    def rehost(self, graph: sparse.csr_array) -> None:
+        """Move clients between nodes, where that is possible, so that few edges of `graph` cross."""
+        federation = self.federation
+        if federation.movable and 1 < len(federation.members) < self.n_clients and not len(federation.lost):
+            federation.members = dict(zip(federation.members, place(graph, len(federation.members)), strict=True))
+            _brief_nodes(federation, self.encoding, self.schema)
+
+    def initial(self) -> Models:
+        starts = self.learner.initial(), self.learner.initial_private()
+        return Models(*(np.tile(start, (self.n_clients, 1)) for start in starts))
+
+    def solve(
+        self,
+        graph: sparse.csr_array,
+        alpha: float,
+        start: Models | None = None,
+        *,
+        tol: float,
+        max_rounds: int | None = None,
+        resumable: bool = False,
+    ) -> Solution:
+        coupling = graph * alpha if alpha else sparse.csr_array(graph.shape)
+        if start is None:
+            start = self.initial()
+        elif self.learner.convex and (alone := np.diff(coupling.indptr) == 0).any():
+            # Only a cold start gives a client without neighbours its minimum-norm fit.
+            start = replace(start, shared=np.where(alone[:, None], self.learner.initial(), start.shared))
+        limits = {"tol": tol, "max_rounds": max_rounds or self.solver.default_rounds, "resumable": resumable}
+        return rounds.solve(self.federation, self.solver, coupling, self.scope, start, **limits)
+
+    def evaluate(self, models: Models, kind: str) -> Scores:
+        """Score each client's model on its "train", "validation" or "test" rows."""
+        shapes: Shapes = {"loss": (), "score": (), "counts": ()}
+        return Scores(**self._gather("evaluate", vars(models), shapes, kind=kind))
+
+    def local_objective(self, models: Models) -> Array:
+        """L_i, as it stands in the GTVMin objective."""
+        return self._gather("local_objective", vars(models), {"value": ()})["value"]
+
+    def represent(self, spec: Payload | None = None) -> Array:
+        return self._gather("represent", {"private": self.initial().private}, {"vectors": (-1,)}, spec=spec)["vectors"]
+
+    def local_pass(self, models: Models, anchor: Array, strength: Array, first: int, passes: int = 1) -> Models:
+        """Each client runs `Losses.proximal` for rounds `first`, `first` + 1, ... on a vector sent to it."""
+        each = {**vars(models), "anchor": anchor, "strength": strength}
+        shapes = {name: array.shape[1:] for name, array in vars(models).items()}
+        return Models(**self._gather("local_pass", each, shapes, anchor.nbytes, first=first, count=passes))
+
+    def candidate_losses(self, table: Array, picks: Array, private: Array) -> Array:
+        """(n, c): each client's loss on its own rows under the vectors `table[picks[i]]`."""
+        federation = self.federation
+        shapes = {"losses": picks.shape[1:]}
+        requests = self.table_requests(table, picks, private)
+        replies = federation.ask("score_candidates", lambda node: requests[node][1], federation.per_client(shapes))
+        self.ledger.record(picks.size * (table[0].nbytes + 8), federation.wire_bytes)
+        return federation.stack(replies, shapes)["losses"]
+
+    def table_requests(self, table: Array, picks: Array, private: Array) -> dict[int, tuple[Array, Payload]]:
+        """For each node, which rows of `table` its clients pick, and a request that holds only those."""
+        requests = {}
+        for node, members in self.federation.members.items():
+            needed = np.zeros(len(table), bool)
+            needed[picks[members]] = True
+            local_picks = (np.cumsum(needed, dtype=np.int32) - 1)[picks[members]]
+            request = {"table": table[needed], "picks": local_picks, "private": private[members]}
+            requests[node] = np.flatnonzero(needed), {"scope": vars(self.scope), **request}
+        return requests
+
+    def export(self, models: Models) -> list[bytes] | None:
+        """What the clients' predictions need besides their vectors; empty for a lost client."""
+        if self.learner.parametric:
+            return None
+        federation, exported = self.federation, [b""] * self.n_clients
+        scope = {"scope": vars(self.scope)}
+        for node, reply in federation.ask("export", lambda node: scope | federation.rows_for(node, vars(models))).items():
+            for client, item in zip(federation.members[node], reply["exported"], strict=True):
+                exported[client] = item.tobytes()
+        return exported
+
+    def _gather(self, operation: str, each: dict[str, Array], shapes: Shapes, sent: int = 0, **common: Any) -> Payload:
+        return self.federation.gather(operation, each, shapes, sent, scope=vars(self.scope), **common)
+
+
+def _brief_nodes(federation: Federation, encoding: Encoding, schema: Schema) -> None:
+    setup = {
+        "encoding": encoding.to_dict(),
+        "schema": vars(schema),
+        "mean_count": federation.roster.counts.mean(),
+        "version": next(_versions),
+    }
+    federation.ask("set_up", lambda node: {**setup, "positions": federation.members[node]})
+
+
+def _with_moments(federation: Federation, schema: Schema) -> Schema:
+    width = int(np.prod(schema.feature_shape))
+    shapes = {"first": (width,), "second": (width, width)}
+    replies = federation.ask("feature_sums", lambda node: {}, lambda node: shapes).values()
+    mean, second = (sum(reply[name] for reply in replies) / federation.roster.counts.sum() for name in shapes)
+    return replace(schema, feature_mean=mean.tolist(), feature_covariance=(second - np.outer(mean, mean)).tolist())

@@ -1,0 +1,132 @@
+"""The options of a run, checked and turned into objects."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from numbers import Real
+from typing import Any
+
+from fedgtv import checks, plugins
+from fedgtv.clustering import FairSpectralClustering
+from fedgtv.errors import InputError, unknown
+from fedgtv.graphs.base import GraphRule, Representation
+from fedgtv.graphs.choice import RULES, as_representation, as_rule
+from fedgtv.graphs.learned import Learned
+from fedgtv.models.base import Model
+from fedgtv.models.choice import as_model
+from fedgtv.penalties import Penalty, as_penalty
+from fedgtv.solvers.base import Solver
+from fedgtv.solvers.choice import as_solver
+
+GRAPHS = {"learned": Learned, **RULES}
+EMBEDDINGS = ("parameters", "representation")
+
+
+@dataclass(frozen=True)
+class Options:
+    """What `simulate` documents, as the user gave it."""
+
+    model: Any = "auto"
+    graph: Any = "learned"
+    representation: Any = "auto"
+    penalty: Any = "squared"
+    alpha: Any = "auto"
+    weight_by_rows: bool = False
+    solver: Any = "auto"
+    max_rounds: int | None = None
+    tol: float = 1e-6
+    n_clusters: Any = "auto"
+    clustering: Any = None
+    embedding: str = "parameters"
+    baselines: Any = ()
+    conditions: Any = None
+    privacy: Any = None
+    nodes: Any = "auto"
+    timeout: float = 600.0
+    checkpoint_seconds: float = 10.0
+    seed: int = 0
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> "Options":
+        names = [option.name for option in fields(cls)]
+        for name in given.keys() - set(names):
+            raise unknown("option", name, names)
+        return cls(**given)
+
+
+@dataclass
+class Plan:
+    """The options as objects, the same on the coordinator and on every node. None stands for "auto"."""
+
+    options: Options
+    model: Model | None = field(init=False)
+    learned: Learned | None = field(init=False)
+    rule: GraphRule = field(init=False)
+    """The graph, or the one that learning starts from."""
+    representation: Representation = field(init=False)
+    penalty: Penalty = field(init=False)
+    alphas: list[float] | None = field(init=False)
+    solver: Solver | None = field(init=False)
+    n_clusters: int | str | None = field(init=False)
+    clustering: FairSpectralClustering | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        options = self.options
+        self._check_plain_options()
+        self.model = None if is_word(options.model, "auto") else as_model(options.model)
+        self.penalty = as_penalty(options.penalty)
+        self.solver = None if is_word(options.solver, "auto") else as_solver(options.solver)
+        self.alphas = None if is_word(options.alpha, "auto") else _alphas(options.alpha)
+        self._plan_clustering()
+        self._plan_graph()
+
+    def _check_plain_options(self) -> None:
+        options = self.options
+        checks.flag("weight_by_rows", options.weight_by_rows)
+        checks.number("tol", options.tol)
+        checks.number("timeout", options.timeout, positive=True)
+        checks.number("checkpoint_seconds", options.checkpoint_seconds)
+        checks.number("seed", checks.whole("seed", options.seed, 0), at_most=2**32 - 1)
+        if options.max_rounds is not None:
+            checks.whole("max_rounds", options.max_rounds)
+        if not (is_word(options.nodes, "auto") or is_word(options.nodes, "each")):
+            checks.whole('nodes, unless "auto" or "each",', options.nodes)
+        if options.embedding not in EMBEDDINGS:
+            raise unknown("embedding", options.embedding, EMBEDDINGS)
+
+    def _plan_clustering(self) -> None:
+        count, clustering = self.options.n_clusters, self.options.clustering
+        if count is None or is_word(count, "none"):
+            self.n_clusters = None
+        else:
+            self.n_clusters = "auto" if is_word(count, "auto") else checks.whole('n_clusters, unless "auto",', count)
+        if isinstance(clustering, Mapping):
+            clustering = plugins.construct("clustering", FairSpectralClustering, clustering)
+        if clustering is not None and not isinstance(clustering, FairSpectralClustering):
+            raise InputError("clustering must be a FairSpectralClustering, or a table of its settings")
+        if self.n_clusters is None and (clustering is not None or self.options.embedding != "parameters"):
+            raise InputError("clustering and embedding have no effect when n_clusters is None; leave them out")
+        self.clustering = clustering
+
+    def _plan_graph(self) -> None:
+        graph, representation = self.options.graph, self.options.representation
+        name = graph.get("name") if isinstance(graph, Mapping) else graph
+        if isinstance(name, str):
+            graph = plugins.resolve("graph", graph, GRAPHS)
+        self.learned = graph if isinstance(graph, Learned) else None
+        if self.learned:
+            graph = "knn" if self.learned.start is None else self.learned.start
+        self.rule = as_rule(graph)
+        automatic = is_word(representation, "auto")
+        if not (automatic or self.rule.uses_representation or self.options.embedding == "representation"):
+            raise InputError("representation has no effect with this graph and embedding; leave it out")
+        self.representation = as_representation("gradient" if automatic else representation)
+
+
+def is_word(value: Any, word: str) -> bool:
+    return isinstance(value, str) and value.strip().casefold() == word
+
+
+def _alphas(alpha: Any) -> list[float]:
+    if isinstance(alpha, Real | str) or not hasattr(alpha, "__len__") or len(alpha) == 0:
+        return [checks.number('alpha, unless "auto" or a list,', alpha)]
+    return sorted({checks.number("every alpha", value) for value in alpha})
