@@ -48,14 +48,18 @@ _DATE = (
 )
 
 
+def place(rows: pd.Series | pd.DataFrame, marked: Array) -> str:
+    """Name the first marked row. Files are indexed by line, and folders by file and line."""
+    label = rows.index[int(np.argmax(marked))]
+    if rows.index.names[-1] != "line":
+        return f"row {label}"
+    return f"line {label[1]} of {label[0]}" if isinstance(label, tuple) else f"line {label}"
+
+
 def locate(column: pd.Series, marked: Array) -> str:
-    """Name the first marked cell. Files are indexed by line, and folders by file and line."""
-    position = int(np.argmax(marked))
-    label = column.index[position]
-    place = f"row {label}"
-    if column.index.names[-1] == "line":
-        place = f"line {label[1]} of {label[0]}" if isinstance(label, tuple) else f"line {label}"
-    return f"{str(column.iloc[position])[:60]!r} in column {str(column.name)!r}, {place},"
+    """Name the first marked cell."""
+    cell = str(column.iloc[int(np.argmax(marked))])
+    return f"{cell[:60]!r} in column {str(column.name)!r}, {place(column, marked)},"
 
 
 def to_text(column: pd.Series) -> pd.Series:

@@ -7,7 +7,7 @@ import unicodedata
 from pathlib import Path
 from statistics import mode
 
-import charset_normalizer
+import chardet
 import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
@@ -15,37 +15,38 @@ import pyarrow.csv
 from fedgtv.data.limits import MAX_COLUMNS
 from fedgtv.errors import InputError
 
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_32", "cp1252"]
+UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+# Among all code pages, a short Western file would often pass for a Central European or Baltic one.
+ENCODINGS = (*UNICODE, "cp1252", "cp1251", "cp932", "cp949", "gb18030")
 SAMPLE_BYTES = 2**20
 SAMPLE_LINES = 200
+SNIFFED_CHARACTERS = 20_000
 
 
 def read_delimited(path: Path, delimiters: str, encoding: str | None) -> pd.DataFrame:
-    """Every record as a row of text, indexed by its line. `attrs` holds the delimiter and the encoding."""
-    content, encoding = _as_utf8(path, encoding)
+    """Every record as a row of text, indexed by its line. `attrs` holds the delimiter and notes."""
+    notes: list[str] = []
+    content = _as_utf8(path, encoding, notes)
     head = content[:SAMPLE_BYTES].decode(errors="ignore")
     sample = io.StringIO(head, newline=None).readlines()[:SAMPLE_LINES]
     try:
-        delimiter = _choose_delimiter(sample, delimiters)
+        delimiter = delimiters if len(delimiters) == 1 else _sniff(sample, delimiters, path)
         if delimiter == " ":
             content = re.sub(rb"(?m)^ +| +(?= )", b"", content)
-        cells = _split(content, delimiter, _width(sample, delimiter), path)
+        cells = _split(content, delimiter, _width(sample, delimiter), path, notes)
     except (csv.Error, pa.ArrowInvalid) as error:
         raise InputError(f"{path} is not a well-formed table; look for an unclosed quote ({error})") from None
-    cells.attrs |= {"delimiter": delimiter, "encoding": encoding}
+    cells.attrs = {"delimiter": delimiter, "notes": notes}
     return cells
 
 
-def _choose_delimiter(sample: list[str], delimiters: str) -> str:
-    """The mark that splits the most lines; `csv.Sniffer` is misled by titles and decimal commas.
+def _sniff(sample: list[str], delimiters: str, path: Path) -> str:
+    from clevercsv import Sniffer  # slow to import, and data from arrays do without
 
-    Cells often hold commas and spaces, so the earlier mark wins a tie, and a space must win by far.
-    """
-
-    def score(mark: str) -> float:
-        return sum(len(row) > 1 for row in csv.reader(sample, delimiter=mark)) / (3 if mark == " " else 1)
-
-    return max(delimiters, key=score)
+    dialect = Sniffer().sniff("".join(sample)[:SNIFFED_CHARACTERS], list(delimiters))
+    if dialect is None:
+        raise InputError(f"cannot tell what separates the cells of {path}; save it with commas or tabs")
+    return str(dialect.delimiter or delimiters[0])  # a single column has none
 
 
 def _width(sample: list[str], delimiter: str) -> int:
@@ -55,19 +56,23 @@ def _width(sample: list[str], delimiter: str) -> int:
     return next((width for width in widths if width >= usual), 0)
 
 
-def _as_utf8(path: Path, encoding: str | None) -> tuple[bytes, str]:
-    # Left to choose among all code pages, the detector takes short Western files for Baltic or Asian ones.
-    candidates = [encoding] if encoding else ENCODINGS
-    match = charset_normalizer.from_path(path, cp_isolation=candidates, threshold=10).best()
-    if match is None:
-        expected = encoding or "UTF-8, UTF-16 or Windows-1252"
-        raise InputError(f"{path} is not text in {expected}; set encoding, or save it as CSV UTF-8")
-    if "\0" in str(match):
+def _as_utf8(path: Path, stated: str | None, notes: list[str]) -> bytes:
+    raw = path.read_bytes()
+    encoding = stated or chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=ENCODINGS)["encoding"]
+    if encoding is None:
+        raise InputError(f"{path} holds binary or control characters; set encoding, or save it as CSV UTF-8")
+    try:
+        text = raw.decode(encoding)
+    except (UnicodeError, LookupError) as error:
+        raise InputError(f"cannot read {path} as {encoding} ({error}); set encoding") from None
+    if "\0" in text:
         raise InputError(f"{path} holds NUL bytes, so it is binary or damaged; save it as CSV UTF-8")
-    return unicodedata.normalize("NFC", str(match).lstrip("\ufeff")).encode(), match.encoding
+    if not stated and encoding.lower() not in UNICODE:
+        notes.append(f"Read {path.name} as {encoding}; set encoding if its letters look wrong.")
+    return unicodedata.normalize("NFC", text.lstrip("\ufeff")).encode()
 
 
-def _split(content: bytes, delimiter: str, width: int, path: Path) -> pd.DataFrame:
+def _split(content: bytes, delimiter: str, width: int, path: Path, notes: list[str]) -> pd.DataFrame:
     if width == 0:
         raise InputError(f"{path} is empty")
     if width > MAX_COLUMNS:
@@ -106,12 +111,12 @@ def _split(content: bytes, delimiter: str, width: int, path: Path) -> pd.DataFra
             _padded(text, delimiter, width, f"line {lines[at - 1]} of {path}") for at, text in uneven.items()
         ]
         cells = pd.concat([cells, pd.DataFrame(rows, list(uneven), names, dtype="str")]).sort_index()
-    cells = cells.set_axis(lines.rename("line"))
     if short:
-        cells.attrs["notes"] = [
-            f"Filled up {len(short):,} short lines of {path.name} with empty cells, first line {lines[short[0] - 1]}."
-        ]
-    return cells
+        notes.append(
+            f"Filled up {len(short):,} short lines of {path.name} with empty cells, "
+            f"first line {lines[short[0] - 1]}."
+        )
+    return cells.set_axis(lines.rename("line"))
 
 
 def _padded(text: str, delimiter: str, width: int, place: str) -> list[str]:

@@ -13,11 +13,12 @@ from fedgtv.arrays import Array
 from fedgtv.data.cells import locate, parse_numbers, to_numbers
 from fedgtv.data.files import DELIMITERS, File, is_parquet, name_key, read_cells
 from fedgtv.data.headers import UNNAMED, below_header, find_header, table_rows
-from fedgtv.data.ids import check_distinct
+from fedgtv.data.ids import check_distinct, look_alikes
 from fedgtv.errors import FedGTVWarning, InputError, some, unknown
 
 END_NAMES = (("source", "target"), ("from", "to"), ("src", "dst"), ("node1", "node2"), ("node 1", "node 2"))
 WEIGHT_NAMES = ("weight", "weights", "w", "similarity", "strength")
+SUGGESTED_FROM = 10_000  # looking for a close id among more would be slow
 
 
 class EdgeList(NamedTuple):
@@ -43,9 +44,14 @@ def read_edges(path: File, node_ids: Sequence[Any] | None = None) -> EdgeList:
         positions = known.get_indexer(texts)
         if (positions < 0).any():
             first = np.argmax(positions[codes] < 0)
-            error = unknown("node", alternating.iloc[first], known[:10_000])
+            error = unknown("node", alternating.iloc[first], known[:SUGGESTED_FROM])
             raise InputError(f"line {alternating.index[first]} of {path} has the {error}")
         codes = positions[codes]
+    else:
+        notes += look_alikes(texts, "nodes")
+        odd = texts[~texts.str.fullmatch("-?[0-9]+")]
+        if 0 < 4 * len(odd) <= len(texts):
+            notes.append(f"Kept {some(odd)} as nodes, although the other ids are whole numbers.")
     ids = texts.tolist() if node_ids is None else list(node_ids)
     matrix = _symmetric(edges, np.sort(codes.reshape(-1, 2), axis=1), len(ids), notes)
     for note in notes:

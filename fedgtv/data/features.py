@@ -10,6 +10,7 @@ import pandas as pd
 from fedgtv.arrays import Array
 from fedgtv.data.cells import parse_numbers
 from fedgtv.data.files import name_key
+from fedgtv.data.ids import look_alikes
 from fedgtv.data.limits import MAX_CATEGORIES
 from fedgtv.data.summaries import Summary, pool_moments
 from fedgtv.errors import InputError, some
@@ -125,7 +126,6 @@ def _fit_feature(name: str, parts: list[Summary], notes: list[str]) -> Numeric |
         raise InputError(f"column {name!r} has {len(counts):,} categories; the limit is {MAX_CATEGORIES:,}")
     categories = sorted(counts)
     notes.append(f"Encoded column {name!r} as the categories {some(categories)}.")
-    if len({category.casefold() for category in categories}) < len(categories):
-        notes.append(f"Some categories of {name!r} differ only in case, and were kept apart.")
+    notes += look_alikes(categories, f"{name!r} categories")
     total = counts.total()
     return Categorical(name, kind, categories, [counts[category] / total for category in categories])

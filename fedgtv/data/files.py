@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
+from typing import Any
 from xml.etree.ElementTree import ParseError
 from zipfile import BadZipFile, ZipFile
 
@@ -12,6 +13,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
 
+from fedgtv import checks
 from fedgtv.data.cells import decimal_marks, to_numbers, to_text
 from fedgtv.data.delimited import SAMPLE_LINES, read_delimited
 from fedgtv.data.headers import below_header, find_header
@@ -28,14 +30,13 @@ PARQUET = (".parquet", ".pq")
 UNSUPPORTED = (".xls", ".xlsb", ".ods", ".numbers", ".json", ".jsonl", ".zip", ".gz", ".bz2", ".xz")
 
 
-def read_frame(
-    path: File, *, sheet: str | None = None, encoding: str | None = None, header_line: int | None = None
-) -> pd.DataFrame:
+def read_frame(path: File, **options: Any) -> pd.DataFrame:
     """Read a CSV, TSV, Excel or Parquet file as unpadded text, with "" for empty cells.
 
     `attrs["notes"]` says what was skipped; `attrs["decimal"]` tells `to_numbers` how the file writes numbers.
+    The options are those of `read_lines`.
     """
-    frame = read_lines(path, sheet=sheet, encoding=encoding, header_line=header_line)
+    frame = read_lines(path, **options)
     if is_parquet(path):
         frame = as_text(frame)
         frame.attrs["decimal"] = "."
@@ -49,10 +50,19 @@ def as_text(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def read_lines(
-    path: File, *, sheet: str | None = None, encoding: str | None = None, header_line: int | None = None
+    path: File,
+    *,
+    sheet: str | None = None,
+    encoding: str | None = None,
+    delimiter: str | None = None,
+    header_line: int | None = None,
 ) -> pd.DataFrame:
     """Like `read_frame`, but indexed by line, for messages. A Parquet file's columns keep their types."""
-    cells = read_cells(path, sheet=sheet, encoding=encoding)
+    if delimiter not in (None, *DELIMITERS, " "):
+        raise unknown("delimiter", delimiter, DELIMITERS + " ")
+    if header_line is not None:
+        checks.whole("header_line", header_line)
+    cells = read_cells(path, sheet=sheet, encoding=encoding, delimiters=delimiter or DELIMITERS)
     if is_parquet(path):
         if header_line is not None:
             raise InputError(f"header_line does not apply to the Parquet file {path}")
@@ -74,8 +84,8 @@ def read_cells(
         raise InputError(f"cannot read the {suffix} file {path}; save it as .csv, .xlsx or .parquet")
     if sheet is not None and suffix not in WORKBOOKS:
         raise InputError(f"sheet applies to Excel files, not to {path}")
-    if encoding is not None and suffix in WORKBOOKS + PARQUET:
-        raise InputError(f"encoding applies to text files, not to {path}")
+    if (encoding is not None or len(delimiters) == 1) and suffix in WORKBOOKS + PARQUET:
+        raise InputError(f"encoding and delimiter apply to text files, not to {path}")
     try:
         if (size := path.stat().st_size) > MAX_FILE_BYTES:
             raise InputError(f"{path} has {size:,} bytes; the limit is {MAX_FILE_BYTES:,}")
@@ -88,9 +98,6 @@ def read_cells(
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
     cells = as_text(cells)
     delimiter = cells.attrs.pop("delimiter", None)
-    notes = cells.attrs.setdefault("notes", [])
-    if cells.attrs.pop("encoding", None) == "cp1252" and encoding is None:
-        notes.append(f"Read {path.name} as Windows-1252; set encoding if its letters look wrong.")
     if delimiter is not None:
         marks = decimal_marks(cells.iloc[:SAMPLE_LINES])
         if marks == {"."} or (marks == {","} and delimiter != ","):
@@ -114,7 +121,7 @@ def _read_workbook(path: Path, sheet: str | None) -> pd.DataFrame:
                 if sheet
                 else [tab.title for tab in book.book.worksheets if tab.sheet_state == "visible"]
             )
-            sheets = book.parse(names, header=None, dtype=object, na_filter=False)
+            sheets = pd.read_excel(book, names, header=None, dtype=object, na_filter=False)
     except (BadZipFile, KeyError, ParseError):
         raise InputError(
             f"{path} is not an Excel workbook, or is damaged or protected by a password"
@@ -127,8 +134,7 @@ def _read_workbook(path: Path, sheet: str | None) -> pd.DataFrame:
         )
     cells = sheets[tables[0]].map(_spelt)
     cells.index = pd.RangeIndex(1, len(cells) + 1, name="line")
-    if len(filled) > 1:
-        cells.attrs["notes"] = [f"Read the sheet {tables[0]!r} of {path.name}."]
+    cells.attrs["notes"] = [f"Read the sheet {tables[0]!r} of {path.name}."] if len(filled) > 1 else []
     return cells
 
 

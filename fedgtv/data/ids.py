@@ -9,7 +9,7 @@ import pandas as pd
 
 from fedgtv.arrays import Array
 from fedgtv.data.cells import locate, to_text
-from fedgtv.errors import InputError
+from fedgtv.errors import InputError, some
 
 
 def id_texts(ids: Sequence[Any]) -> pd.Index:
@@ -21,6 +21,14 @@ def check_distinct(ids: Sequence[Any], kind: str) -> pd.Index:
     if texts.has_duplicates:
         raise InputError(f"two {kind}s have the id {texts[texts.duplicated()][0]!r}")
     return texts
+
+
+def look_alikes(names: Sequence[Any], what: str) -> list[str]:
+    """A note, if some of these distinct names are probably one name typed in two ways."""
+    texts = pd.Index(names).astype("str")
+    keys = texts.str.normalize("NFKC").str.lower().str.replace(r"\s|\.0?$", "", regex=True)
+    alike = texts[keys.duplicated(keep=False)].sort_values(key=lambda texts: texts.str.lower())
+    return [f"Kept the {what} {some(alike)} apart, although they look alike."] if len(alike) else []
 
 
 def id_hashes(ids: Sequence[Any]) -> Array:

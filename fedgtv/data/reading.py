@@ -1,6 +1,8 @@
 """Federated data from a file, or from one file per client."""
 
 from collections.abc import Sequence
+from functools import partial
+from inspect import signature
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,7 @@ from fedgtv.data.files import PARQUET, WORKBOOKS, File, name_key, read_lines
 from fedgtv.data.ids import check_distinct
 from fedgtv.data.limits import MAX_FILE_BYTES
 from fedgtv.data.tables import Names
-from fedgtv.errors import InputError, some
+from fedgtv.errors import InputError, some, unknown
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *WORKBOOKS, *PARQUET)
 
@@ -26,23 +28,28 @@ def read_table(
     *,
     sheet: str | None = None,
     encoding: str | None = None,
+    delimiter: str | None = None,
     header_line: int | None = None,
     **options: Any,
 ) -> FederatedData:
     """Read a CSV, TSV, Excel or Parquet file, or a folder or list of them.
 
-    Without `client`, each file of a folder or list is one client, named after the file. `sheet`, `encoding` and
-    `header_line` override what is detected. All other options are those of `FederatedData.from_frame`.
+    Without `client`, each file of a folder or list is one client, named after the file. `sheet`, `encoding`,
+    `delimiter` and `header_line` override what is detected. Other options are `FederatedData.from_frame`'s.
     """
+    known = signature(FederatedData.from_frame).parameters.keys() - {"df"}
+    for name in options.keys() - known:
+        raise unknown("table option", name, sorted([*known, "sheet", "encoding", "delimiter", "header_line"]))
+    read = partial(read_lines, sheet=sheet, encoding=encoding, delimiter=delimiter, header_line=header_line)
     if target is None:
         raise InputError("set target to the column to predict")
     if isinstance(path, str | PathLike) and not Path(path).expanduser().is_dir():
-        frame = read_lines(path, sheet=sheet, encoding=encoding, header_line=header_line)
+        frame = read(path)
         if client is None:
             raise InputError(f"set client to the column that names each row's client, one of {some(frame)}")
     else:
         files, notes = _list_files(path, options.get("attributes"))
-        frames = [read_lines(file, sheet=sheet, encoding=encoding, header_line=header_line) for file in files]
+        frames = [read(file) for file in files]
         frame = _join(files, frames, notes)
         if client is None:
             client = "client"

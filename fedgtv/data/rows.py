@@ -50,7 +50,9 @@ class Rows:
     def indices_of(self, clients: Array) -> Array:
         """The rows of `clients`, in that order."""
         counts = self.counts[clients]
-        return np.repeat(self.offsets[clients] - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+        return np.repeat(self.offsets[clients] - (np.cumsum(counts) - counts), counts) + np.arange(
+            counts.sum()
+        )
 
     def take(self, clients: Array) -> "Rows":
         rows = self.indices_of(clients)
@@ -59,4 +61,7 @@ class Rows:
     def sums(self, values: Array) -> Array:
         """Sum (total rows,) or (total rows, width) values by client."""
         total = len(self.y)
-        return sparse.csr_array((np.ones(total), np.arange(total), self.offsets), (self.n_clients, total)) @ values
+        return (
+            sparse.csr_array((np.ones(total), np.arange(total), self.offsets), (self.n_clients, total))
+            @ values
+        )

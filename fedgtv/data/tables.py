@@ -19,7 +19,7 @@ from fedgtv.data.columns import (
     read_target,
 )
 from fedgtv.data.files import File, find_column, read_lines
-from fedgtv.data.ids import check_distinct, id_texts, number_ids
+from fedgtv.data.ids import check_distinct, id_texts, look_alikes, number_ids
 from fedgtv.data.limits import check_cells
 from fedgtv.data.rows import Rows
 from fedgtv.errors import InputError, some
@@ -49,12 +49,7 @@ class Table:
         self.owner, self.client_ids = number_ids(self.frame[self.client], "client")
         if listed is not None:
             self.owner, self.client_ids = pd.Index(listed).get_indexer(self.client_ids)[self.owner], listed
-        folded = check_distinct(self.client_ids, "client").str.lower()
-        if folded.has_duplicates:
-            alike = [self.client_ids[position] for position in np.flatnonzero(folded.duplicated(keep=False))]
-            self.notes.append(
-                f"Kept the clients {some(alike)} apart, although their ids differ only in case."
-            )
+        self.notes += look_alikes(check_distinct(self.client_ids, "client"), "clients")
 
     def claim(self, name: str, role: str) -> str:
         """Find a column, and keep it out of the default features."""
@@ -122,6 +117,7 @@ class Table:
                 absent = [self.client_ids[position] for position in np.flatnonzero(labels.isna())]
                 raise InputError(f"column {name!r} gives no group for the clients {some(absent)}")
             groups = np.array(labels.tolist())
+            self.notes += look_alikes(labels.unique(), "groups")
         return {"groups": groups, "attributes": pd.DataFrame(values) if values else None}
 
     def labels(self, column: pd.Series) -> pd.Series:
@@ -203,11 +199,14 @@ class Table:
             raise InputError(f"the target {target!r} is missing in every row")
         if not present.all():
             self.notes.append(
-                f"Left out {np.count_nonzero(~present):,} of {len(present):,} rows: no {target!r}."
+                f"Left out {np.count_nonzero(~present):,} of {len(present):,} rows that have no {target!r}, "
+                f"first {cells.place(self.frame, ~present)}."
             )
         rows = self.ordered_rows(present, time)
         columns, left_out, X = self.read_features(features, categorical, rows)
         counts = np.bincount(self.owner[rows], minlength=len(self.client_ids))
+        if idle := [self.client_ids[position] for position in np.flatnonzero(counts == 0)]:
+            self.notes.append(f"The clients {some(idle)} have no rows.")
         layout = Layout(
             str(self.client), str(target), tuple(columns), tuple(left_out), self.notation, time is not None
         )

@@ -9,6 +9,7 @@ import pandas as pd
 
 from fedgtv.arrays import Array
 from fedgtv.data.cells import NO_VALUE
+from fedgtv.data.ids import look_alikes
 from fedgtv.data.limits import MAX_CLASSES
 from fedgtv.data.summaries import Summary, pool_moments
 from fedgtv.errors import InputError, some, unknown
@@ -87,6 +88,7 @@ def fit_target(parts: Sequence[Summary], name: str | None, task: str | None, not
         label for label in labels if isinstance(label, str) and name and label.lower() in NO_VALUE
     ]:
         notes.append(f"Kept {some(doubtful)} as a class of {title}; list it in missing if it marks no value.")
+    notes += look_alikes(labels, "classes")
     return Target(name, labels)
 
 

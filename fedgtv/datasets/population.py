@@ -1,10 +1,10 @@
 """Who the clients are: their clusters, groups and sizes."""
 
 from collections.abc import Sequence
-from numbers import Integral, Real
 
 import numpy as np
 
+from fedgtv import checks
 from fedgtv.arrays import Array
 from fedgtv.errors import InputError, unknown
 
@@ -13,14 +13,12 @@ ClusterSizes = str | Sequence[float]
 
 def check_counts(minimum: int, **counts: int) -> None:
     for name, count in counts.items():
-        if isinstance(count, bool) or not isinstance(count, Integral) or count < minimum:
-            raise InputError(f"{name} must be a whole number of at least {minimum}, not {count!r}")
+        checks.whole(name, count, minimum)
 
 
 def check_strengths(**strengths: float) -> None:
     for name, strength in strengths.items():
-        if not isinstance(strength, Real) or not 0 <= strength < np.inf:
-            raise InputError(f"{name} must be a finite number of at least 0, not {strength!r}")
+        checks.number(name, strength)
 
 
 def apportion(total: int, weights: Array) -> Array:

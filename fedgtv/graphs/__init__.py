@@ -5,6 +5,7 @@ from fedgtv.graphs.distributions import KernelMean
 from fedgtv.graphs.divergence import Divergence
 from fedgtv.graphs.domain import Attributes, Coordinates
 from fedgtv.graphs.given import EdgeList
+from fedgtv.graphs.learned import Learned
 from fedgtv.graphs.planted import Planted
 from fedgtv.graphs.representations import Encoder, Gradient, LocalFit, Moments
 from fedgtv.graphs.sparsifiers import RBF, Mutual, Nearest, Radius
@@ -21,6 +22,7 @@ __all__ = [
     "Gradient",
     "GraphRule",
     "KernelMean",
+    "Learned",
     "LocalFit",
     "Moments",
     "Mutual",
