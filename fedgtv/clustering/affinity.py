@@ -37,6 +37,11 @@ class LandmarkKernel:
 Weights = np.ndarray | sparse.csr_array | LandmarkKernel
 
 
+def symmetric_product(W: Weights, X: np.ndarray) -> np.ndarray:
+    """W X as W'X, which for a thin X is up to twice as fast: no sum waits for the one before it."""
+    return W @ X if isinstance(W, LandmarkKernel) else (X.T @ W).T
+
+
 @dataclass(frozen=True)
 class Affinity:
     """Symmetric, non-negative weights whose row sums `degrees` are all positive."""

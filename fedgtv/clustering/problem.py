@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from fedgtv.clustering.affinity import Affinity, LandmarkKernel
+from fedgtv.clustering.affinity import Affinity, LandmarkKernel, symmetric_product
 from fedgtv.clustering.groups import Groups
 from fedgtv.clustering.limits import require_memory
 
@@ -35,7 +35,7 @@ class FairProblem:
 
     def multiply(self, X: np.ndarray) -> np.ndarray:
         """M X for X of shape (n, b), without a copy of the weights."""
-        return self.scale[:, None] * (self.weights @ (self.scale[:, None] * X))
+        return self.scale[:, None] * symmetric_product(self.weights, self.scale[:, None] * X)
 
     def project(self, X: np.ndarray) -> np.ndarray:
         """P X with P = I - QQ': the nearest fair vectors."""

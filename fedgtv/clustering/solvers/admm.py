@@ -10,11 +10,13 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.sparse.linalg import LinearOperator, eigsh
 
+from fedgtv.clustering.affinity import symmetric_product
 from fedgtv.clustering.problem import FairProblem, Settings, Solution
 
 DEFAULT_TOL = 1e-3
 DEFAULT_ITERATIONS = 200
 FIRST_PENALTY = 0.005
+LARGEST_PENALTY = 0.99
 IMBALANCE = 10  # between the residuals, before the penalty doubles or halves
 SHIFT_MARGIN = 0.02
 SMALL = 20  # nodes: too few for ARPACK
@@ -41,8 +43,8 @@ def solve(problem: FairProblem, k: int, settings: Settings, penalty: float = FIR
         primal, dual = np.linalg.norm(SX - Y), penalty * np.linalg.norm(Y - old_Y)
         if max(primal, dual) <= (settings.tol or DEFAULT_TOL) * np.sqrt(k):
             return Solution(X, converged=True)
-        if primal > IMBALANCE * dual and 2 * penalty < 1:  # the subproblem divides by 1 - penalty
-            penalty *= 2
+        if primal > IMBALANCE * dual:  # it stays below 1, as the subproblem divides by 1 - penalty
+            penalty = min(2 * penalty, (1 + penalty) / 2, LARGEST_PENALTY)
         elif dual > IMBALANCE * primal:
             penalty /= 2
     return Solution(X, converged=False)
@@ -55,7 +57,7 @@ def _shifted(problem: FairProblem, rng: np.random.Generator) -> Callable[[np.nda
         raised = LinearOperator(M.shape, lambda x: M @ x + 2 * x, dtype=float)  # ARPACK's tol is relative
         lowest = eigsh(raised, 1, which="SA", tol=SHIFT_MARGIN / 4, v0=rng.standard_normal(problem.n))[0][0] - 2
     shift = max(0.0, SHIFT_MARGIN - lowest)
-    return lambda X: (M @ X + shift * X) / (1 + shift)
+    return lambda X: (symmetric_product(M, X) + shift * X) / (1 + shift)
 
 
 def _dual_objective(

@@ -1,7 +1,6 @@
 """s-FSC (Wang et al. 2023): Lanczos on P(I - M)P + sigma (I - P), with P = I - QQ' never formed."""
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 from scipy.linalg.blas import dsymv
@@ -19,19 +18,26 @@ SAME_EIGENVALUE = 1e-10
 def solve(problem: FairProblem, k: int, settings: Settings) -> Solution:
     if k + 1 >= problem.dimension:  # ARPACK cannot return the whole spectrum
         return dense.solve(problem, k, settings)
-    M = problem.normalized()
-    multiply = partial(dsymv, 1.0, M.T) if isinstance(M, np.ndarray) else M.__matmul__
-    values, X = _smallest(multiply, problem.Q, k, settings)
+    multiply = vector_product(problem)
+    values, X = lowest_pairs(multiply, problem.Q, k, settings)
     # One Krylov sequence can miss copies of a repeated eigenvalue, so look for a better vector beside X.
     while True:
-        (value,), missed = _smallest(multiply, np.hstack([problem.Q, X]), 1, settings)
+        (value,), missed = lowest_pairs(multiply, np.hstack([problem.Q, X]), 1, settings)
         worst = np.argmax(values)
         if value >= values[worst] - max(SAME_EIGENVALUE, settings.tol or 0):
             return Solution(np.linalg.qr(problem.project(X[:, np.argsort(values)])).Q, converged=True)
         values[worst], X[:, worst] = value, missed[:, 0]
 
 
-def _smallest(
+def vector_product(problem: FairProblem) -> Callable[[np.ndarray], np.ndarray]:
+    """x -> Mx. Dense weights are not copied, and only one triangle of them is read."""
+    W, scale = problem.weights, problem.scale
+    if isinstance(W, np.ndarray):
+        return lambda x: scale * dsymv(1.0, W.T, scale * x)
+    return problem.normalized().__matmul__
+
+
+def lowest_pairs(
     multiply: Callable[[np.ndarray], np.ndarray], Q: np.ndarray, k: int, settings: Settings
 ) -> tuple[np.ndarray, np.ndarray]:
     """The k lowest eigenpairs of I - M orthogonal to Q.

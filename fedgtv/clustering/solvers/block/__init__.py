@@ -16,7 +16,7 @@ from fedgtv.clustering.solvers.block import chebyshev, lanczos
 from fedgtv.clustering.solvers.block.products import LANE, Products, open_products
 from fedgtv.clustering.solvers.block.ritz import DEFAULT_TOL, Ritz, confirm
 
-LANCZOS_FROM = 100  # weights a row
+LANCZOS_FROM = 50  # weights a row
 REORDER_FROM = 10_000  # nodes
 DEFAULT_PASSES = 100
 BYTES_PER_BLOCK_ENTRY = 64

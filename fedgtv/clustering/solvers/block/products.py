@@ -3,23 +3,26 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
-from functools import cache, cached_property
+from functools import cache, cached_property, reduce
 from itertools import pairwise
+from operator import iadd
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 from threadpoolctl import ThreadpoolController
 
-from fedgtv.clustering.affinity import LandmarkKernel
+from fedgtv.clustering.affinity import LandmarkKernel, symmetric_product
 from fedgtv.clustering.problem import FairProblem
 from fedgtv.errors import InputError
 
-LANE = 16  # single-precision numbers in a cache line: narrower blocks cost nearly as much
+LANE = 8  # vectors: a narrower block costs nearly as much
+
+Strip = tuple[sparse.csc_array, slice]  # some columns of a matrix, and which they are
 
 
 class Products:
-    """M, cut into one strip of rows a thread. BLAS threads a dense product by itself."""
+    """M, cut into one strip of columns a thread. BLAS threads a dense product by itself."""
 
     def __init__(self, problem: FairProblem, pool: ThreadPoolExecutor, threads: int, device: Any) -> None:
         self.problem, self.pool, self.threads, self.device = problem, pool, threads, device
@@ -34,7 +37,7 @@ class Products:
         return self.problem.normalized(np.float32, self.pool.map)
 
     @cached_property
-    def _strips(self) -> dict[Any, list[sparse.csr_array]]:
+    def _strips(self) -> dict[Any, list[Strip]]:
         return {np.float32: self._cut(self.single), np.float64: self._cut(self.problem.weights)}
 
     @cached_property
@@ -43,15 +46,15 @@ class Products:
 
         return torch.from_numpy(self.single).to(self.device)
 
-    def _cut(self, W: Any) -> list[sparse.csr_array]:
+    def _cut(self, W: Any) -> list[Strip]:
         rows = W.indptr.searchsorted(np.linspace(0, W.nnz, self.threads + 1))
         strips = []
         for first, last in pairwise(rows):
             # Filled in afterwards, since the constructor would copy these views.
-            strip, held = sparse.csr_array((last - first, W.shape[1])), slice(W.indptr[first], W.indptr[last])
+            strip, held = sparse.csc_array((W.shape[1], last - first)), slice(W.indptr[first], W.indptr[last])
             strip.data, strip.indices = W.data[held], W.indices[held]
             strip.indptr = W.indptr[first : last + 1] - W.indptr[first]
-            strips.append(strip)
+            strips.append((strip, slice(first, last)))
         return strips
 
     def serial(self, X: np.ndarray) -> np.ndarray:
@@ -59,7 +62,7 @@ class Products:
         if X.dtype == np.float64:
             return self.problem.multiply(X)
         if self.device is None:
-            return self.single @ X
+            return symmetric_product(self.single, X)
         return (self._on_device @ self._on_device.new_tensor(X)).cpu().numpy()
 
     def multiply(self, X: np.ndarray) -> np.ndarray:
@@ -72,16 +75,16 @@ class Products:
         return scale * self._by_strips(scale * X)
 
     def _by_strips(self, X: np.ndarray) -> np.ndarray:
-        return np.vstack(list(self.pool.map(lambda strip: strip @ X, self._strips[X.dtype.type])))
+        return reduce(iadd, self.pool.map(lambda strip: strip[0] @ X[strip[1]], self._strips[X.dtype.type]))
 
     def within(self, basis: np.ndarray, X: np.ndarray) -> np.ndarray:
         """The projection of X on the orthonormal rows of `basis`."""
         shares = np.array_split(basis, self.threads if self.is_sparse else 1)
-        return np.add.reduce(list(self.pool.map(lambda rows: rows.T @ (rows @ X), shares)))
+        return reduce(iadd, self.pool.map(lambda rows: ((rows @ X).T @ rows).T, shares))
 
     def by_columns(self, work: Callable[[np.ndarray], np.ndarray], X: np.ndarray) -> np.ndarray:
         """Apply `work`, which treats each column alone, to a share of the columns on each thread."""
-        shares = min(self.threads, X.shape[1] // (LANE // 2)) if self.is_sparse else 1
+        shares = min(self.threads, X.shape[1] // LANE) if self.is_sparse else 1
         if shares <= 1:
             return work(X)
         return np.hstack(list(self.pool.map(work, np.array_split(X, shares, axis=1))))
