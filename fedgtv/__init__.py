@@ -10,10 +10,24 @@ _HOMES = {
     "FairSpectralClustering": "fedgtv.clustering",
     "fair_embedding": "fedgtv.clustering",
     "InputError": "fedgtv.errors",
+    "RunError": "fedgtv.errors",
+    "FedGTVWarning": "fedgtv.errors",
+    "simulate": "fedgtv.simulation",
+    "Run": "fedgtv.run",
+    "load_run": "fedgtv.run",
+    "check_model": "fedgtv.model_check",
 }
+_SUBPACKAGES = ("clustering", "datasets", "graphs", "models", "solvers")
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(import_module(_HOMES[name]), name)
+    if name in _SUBPACKAGES:
+        return import_module(f"fedgtv.{name}")
     raise AttributeError(f"module 'fedgtv' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*_HOMES, *_SUBPACKAGES]

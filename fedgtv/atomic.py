@@ -18,6 +18,8 @@ def replacing(path: Path) -> Iterator[Path]:
             os.fsync(written.fileno())
         partial.replace(path)
     except OSError as error:
-        raise RunError(f"cannot write {path}: {error.strerror or error}; what was saved before is intact") from error
+        raise RunError(
+            f"cannot write {path}: {error.strerror or error}; what was saved before is intact"
+        ) from error
     finally:
         partial.unlink(missing_ok=True)

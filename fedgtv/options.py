@@ -98,13 +98,17 @@ class Plan:
         if count is None or is_word(count, "none"):
             self.n_clusters = None
         else:
-            self.n_clusters = "auto" if is_word(count, "auto") else checks.whole('n_clusters, unless "auto",', count)
+            self.n_clusters = (
+                "auto" if is_word(count, "auto") else checks.whole('n_clusters, unless "auto",', count)
+            )
         if isinstance(clustering, Mapping):
             clustering = plugins.construct("clustering", FairSpectralClustering, clustering)
         if clustering is not None and not isinstance(clustering, FairSpectralClustering):
             raise InputError("clustering must be a FairSpectralClustering, or a table of its settings")
         if self.n_clusters is None and (clustering is not None or self.options.embedding != "parameters"):
-            raise InputError("clustering and embedding have no effect when n_clusters is None; leave them out")
+            raise InputError(
+                "clustering and embedding have no effect when n_clusters is None; leave them out"
+            )
         self.clustering = clustering
 
     def _plan_graph(self) -> None:

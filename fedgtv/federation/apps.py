@@ -33,7 +33,9 @@ def make_client_app(load_node: Callable[[Config, Config], Node]) -> ClientApp:
             return Message(pack(_perform(context.resident, request)), reply_to=message)
         # Out here a node may wake in another process, so only `Context.state` lasts.
         try:
-            node = cached_node(context.run_id, tuple(context.run_config.items()), tuple(context.node_config.items()))
+            node = cached_node(
+                context.run_id, tuple(context.run_config.items()), tuple(context.node_config.items())
+            )
             node.saved = unpack(context.state) if RECORD in context.state else {}
             node.saved["state"] = {name: array.copy() for name, array in node.saved.get("state", {}).items()}
             reply = _perform(node, request)

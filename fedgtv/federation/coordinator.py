@@ -43,7 +43,9 @@ class Federation:
         deadline = time.monotonic() + self.timeout
         while len(nodes := list(self.grid.get_node_ids())) < n_nodes:
             if time.monotonic() > deadline:
-                raise RunError(f"only {len(nodes)} of {n_nodes} nodes connected within {self.timeout:g} seconds")
+                raise RunError(
+                    f"only {len(nodes)} of {n_nodes} nodes connected within {self.timeout:g} seconds"
+                )
             time.sleep(POLL_SECONDS)
         replies, faults = self._exchange("describe", {node: {} for node in nodes})
         if faults:
@@ -58,7 +60,10 @@ class Federation:
         return " ".join(dict.fromkeys(replies[node]["fingerprint"] for node in nodes))
 
     def ask(
-        self, operation: str, request: Callable[[int], Payload], shapes: Callable[[int], Shapes] = lambda node: {}
+        self,
+        operation: str,
+        request: Callable[[int], Payload],
+        shapes: Callable[[int], Shapes] = lambda node: {},
     ) -> dict[int, Payload]:
         """One round trip with every live node. A node whose reply is missing or unsound is lost for good.
 
@@ -111,7 +116,9 @@ class Federation:
             raise RunError(f"no node is left; {report}")
         warnings.warn(f"{report}; the others go on", FedGTVWarning, stacklevel=2)
 
-    def _exchange(self, operation: str, requests: dict[int, Payload]) -> tuple[dict[int, Payload], dict[int, str]]:
+    def _exchange(
+        self, operation: str, requests: dict[int, Payload]
+    ) -> tuple[dict[int, Payload], dict[int, str]]:
         outgoing = [
             Message(messages.pack({"operation": operation, **request}), node, "train")
             for node, request in requests.items()
@@ -141,7 +148,7 @@ class Federation:
             return str(message.error.reason)
         try:
             payload = dict(messages.unpack(message.content))
-        except (KeyError, IndexError, TypeError, ValueError):
+        except (AttributeError, KeyError, IndexError, TypeError, ValueError):
             return "its reply is malformed"
         if "refusal" in payload:
             raise InputError(payload["refusal"])

@@ -42,7 +42,9 @@ class Ledger:
 
     def save(self, name: str, content: Tree) -> None:
         if self.checkpoints.folder:
-            self.checkpoints.save(name, {**content, "$phases": self._phases, "$numbers": np.array(self._numbers)})
+            self.checkpoints.save(
+                name, {**content, "$phases": self._phases, "$numbers": np.array(self._numbers)}
+            )
 
     def rewind_to(self, saved: Tree) -> Tree:
         """Take up the record where a checkpoint left it, and return the checkpoint's content."""

@@ -12,14 +12,17 @@ RECORD = "fedgtv"
 
 def pack(payload: Payload) -> RecordDict:
     text, arrays = packing.split(payload)
-    return RecordDict({RECORD: ConfigRecord({"tree": text, "arrays": [array.tobytes() for array in arrays]})})
+    return RecordDict(
+        {RECORD: ConfigRecord({"parts": [text.encode(), *(array.tobytes() for array in arrays)]})}
+    )
 
 
 def unpack(content: RecordDict) -> Payload:
     record: Any = content[RECORD]
-    return packing.join(record["tree"], record["arrays"])
+    text, *buffers = record["parts"]
+    return packing.join(text.decode(), buffers)
 
 
 def size(content: RecordDict) -> int:
     record: Any = content[RECORD]
-    return len(record["tree"]) + sum(map(len, record["arrays"]))
+    return sum(map(len, record["parts"]))

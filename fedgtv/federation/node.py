@@ -54,8 +54,7 @@ class Node:
 
     @property
     def schema(self) -> Schema:
-        schema = self.saved["setup"]["schema"]
-        return Schema(**{**schema, "feature_shape": tuple(schema["feature_shape"])})
+        return Schema.from_dict(self.saved["setup"]["schema"])
 
     @property
     def shard(self) -> Shard:
@@ -67,10 +66,14 @@ class Node:
             return self.losses(scope).shard.rows
         if kind == "validation":
             return self.shard.rows.where(self._folds == scope.fold)
-        return self.memo("rows", None, self._encode)[1] or self.shard.rows.where(np.zeros(len(self.shard.rows.y), bool))
+        return self.memo("rows", None, self._encode)[1] or self.shard.rows.where(
+            np.zeros(len(self.shard.rows.y), bool)
+        )
 
     def learner(self, scope: Scope) -> Learner:
-        learner = self.memo("learner", None, lambda: (self.plan.model or model_for(self.schema)).prepare(self.schema))
+        learner = self.memo(
+            "learner", None, lambda: (self.plan.model or model_for(self.schema)).prepare(self.schema)
+        )
         return learner if scope.ridge is None else learner.with_ridge(scope.ridge)
 
     def losses(self, scope: Scope, private: Array | None = None) -> Losses:

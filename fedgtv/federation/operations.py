@@ -59,13 +59,29 @@ def local_objective(node: Node, scope: Scope, shared: Array, private: Array) -> 
 
 
 @operation
+def steepness(node: Node, scope: Scope) -> Payload:
+    """Each client's loss and squared gradient norm at the shared starting point."""
+    learner, n = node.learner(scope), node.shard.rows.n_clients
+    losses = node.losses(scope, np.tile(learner.initial_private(), (n, 1)))
+    W = np.tile(learner.initial(), (n, 1))
+    return {"value": losses.value(W), "slope": np.square(losses.gradient(W)).sum(axis=1)}
+
+
+@operation
 def score_candidates(node: Node, scope: Scope, table: Array, picks: Array, private: Array) -> Payload:
     return {"losses": _capped(node.losses(scope, private).candidate_losses(table, picks))}
 
 
 @operation
 def local_pass(
-    node: Node, scope: Scope, shared: Array, private: Array, anchor: Array, strength: Array, first: int, count: int
+    node: Node,
+    scope: Scope,
+    shared: Array,
+    private: Array,
+    anchor: Array,
+    strength: Array,
+    first: int,
+    count: int,
 ) -> Payload:
     losses = node.losses(scope, private)
     for round_number in range(first, first + count):
@@ -74,7 +90,9 @@ def local_pass(
 
 
 @operation
-def pooled_sums(node: Node, scope: Scope, table: Array, picks: Array, private: Array, hessians: bool) -> Payload:
+def pooled_sums(
+    node: Node, scope: Scope, table: Array, picks: Array, private: Array, hessians: bool
+) -> Payload:
     """For each model of the table, its members' losses and derivatives, summed over their rows."""
     losses = node.losses(scope, private)
     W, shard = table[picks], losses.shard

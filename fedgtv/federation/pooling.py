@@ -12,7 +12,12 @@ MOST_GRADIENT_ROUNDS = 500
 
 
 def pool(
-    trainer: Trainer, labels: Array, start: Models | None = None, *, tol: float = 1e-6, rounds: int | None = None
+    trainer: Trainer,
+    labels: Array,
+    start: Models | None = None,
+    *,
+    tol: float = 1e-6,
+    rounds: int | None = None,
 ) -> tuple[Array, Models]:
     """Minimise the mean loss over the rows of each label's clients.
 
@@ -23,7 +28,9 @@ def pool(
     table = label_means(start.shared, labels, trainer.counts)
     if learner.quadratic and table.size * learner.size <= LARGEST_HESSIANS:
         sums = _sums(trainer, np.zeros(table.shape), labels, start.private, hessians=True)
-        table = -(np.linalg.pinv(sums["hessians"], rtol=1e-11, hermitian=True) @ sums["gradients"][..., None])[..., 0]
+        table = -(
+            np.linalg.pinv(sums["hessians"], rtol=1e-11, hermitian=True) @ sums["gradients"][..., None]
+        )[..., 0]
     elif learner.convex and "gradient" in learner.offers:
         table = _descend(trainer, table, labels, start.private, tol, rounds or MOST_GRADIENT_ROUNDS)
     else:

@@ -31,7 +31,9 @@ class Roster:
     @classmethod
     def of(cls, data: FederatedData) -> "Roster":
         truth = data.true_clusters, data.true_parameters
-        return cls(data.client_ids, data.counts, data.groups, *truth, data.attributes, data.has_test, data.notes)
+        return cls(
+            data.client_ids, data.counts, data.groups, *truth, data.attributes, data.has_test, data.notes
+        )
 
     def to_payload(self) -> Payload:
         columns = {name: getattr(self, name) for name in PER_CLIENT}
@@ -47,12 +49,16 @@ class Roster:
     def joined(cls, parts: list[Payload]) -> "Roster":
         ids = [client for part in parts for client in part["ids"]]
         if repeated := [client for client, count in Counter(ids).items() if count > 1]:
-            raise InputError(f"more than one node holds client {some(repeated)}; give every client its own id")
+            raise InputError(
+                f"more than one node holds client {some(repeated)}; give every client its own id"
+            )
 
         def known(name: str) -> bool:
             return all(part[name] is not None for part in parts)
 
-        columns: Any = [np.concatenate([part[name] for part in parts]) if known(name) else None for name in PER_CLIENT]
+        columns: Any = [
+            np.concatenate([part[name] for part in parts]) if known(name) else None for name in PER_CLIENT
+        ]
         frames = [pd.DataFrame(part["attributes"]) for part in parts]
         return cls(
             ids,

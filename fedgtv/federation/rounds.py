@@ -18,7 +18,6 @@ from fedgtv.solvers.base import Progress, Scalars, Solver, dot
 from fedgtv.solvers.choice import solver_name
 
 DIVERGED = 1e8  # a residual this many times the first one is divergence
-SNAPSHOT = "solve"
 _versions = count()
 
 
@@ -55,7 +54,9 @@ class Route:
         outside = members[place] != rows.indices
         outsiders, ranks = np.unique(rows.indices[outside], return_inverse=True)
         place[outside] = len(members) + ranks
-        local = sparse.csr_array((rows.data, place, rows.indptr), (len(members), len(members) + len(outsiders)))
+        local = sparse.csr_array(
+            (rows.data, place, rows.indptr), (len(members), len(members) + len(outsiders))
+        )
         return cls(local, outsiders, np.unique(np.repeat(members, np.diff(rows.indptr))[outside]))
 
 
@@ -78,20 +79,25 @@ class Rounds:
     residuals: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.routes = {node: Route.of(self.coupling, members) for node, members in self.federation.members.items()}
+        self.routes = {
+            node: Route.of(self.coupling, members) for node, members in self.federation.members.items()
+        }
         self.sent = self.start.shared.copy() if len(self.routes) > 1 else self.start.shared
         self.identity = [len(self.federation.ledger), len(self.routes)]
 
     def run(self, tol: float, max_rounds: int, resumable: bool) -> Solution:
         """With `resumable`, a solve that runs out of rounds leaves a checkpoint from which it can go on."""
         checkpoints = self.federation.ledger.checkpoints
+        self.snapshot = "final" if resumable else "solve"
         if not self._resume():
             self._begin()
         while True:
             if checkpoints.due or (resumable and checkpoints.folder and self.round >= max_rounds):
                 self._save()
             target = tol**2 * self.residuals["reference"]
-            order = self.solver.coordinator_step(Progress(self.round, self.sums, self.memory, target, self._crossing))
+            order = self.solver.coordinator_step(
+                Progress(self.round, self.sums, self.memory, target, self._crossing)
+            )
             if order is None or self.round >= max_rounds:
                 return Solution(self.collect(), self.round, order is None, self._relative_residual())
             self._step(order)
@@ -100,14 +106,19 @@ class Rounds:
         """The clients' models; a lost client keeps the one that it started with."""
         federation = self.federation
         shapes = {name: array.shape[1:] for name, array in vars(self.start).items()}
-        stacked = federation.stack(federation.ask("collect", lambda node: {}, federation.per_client(shapes)), shapes)
+        stacked = federation.stack(
+            federation.ask("collect", lambda node: {}, federation.per_client(shapes)), shapes
+        )
         for name, array in stacked.items():
             array[federation.lost] = getattr(self.start, name)[federation.lost]
+        federation.ledger.record(stacked["shared"].nbytes, federation.wire_bytes)
         return Models(**stacked)
 
     def _begin(self) -> None:
         each = vars(self.start)
-        self._round_trip("begin", {n: self._problem(n) | self.federation.rows_for(n, each) for n in self.routes})
+        self._round_trip(
+            "begin", {n: self._problem(n) | self.federation.rows_for(n, each) for n in self.routes}
+        )
 
     def _step(self, order: Scalars) -> None:
         self._round_trip("step", dict.fromkeys(self.routes, {"order": {**order, "round": self.round + 1}}))
@@ -118,7 +129,9 @@ class Rounds:
     def _round_trip(self, operation: str, requests: dict[int, Payload]) -> None:
         federation = self.federation
         replies = federation.ask(
-            operation, lambda node: {**requests[node], "heard": self.sent[self.routes[node].outsiders]}, self._shapes
+            operation,
+            lambda node: {**requests[node], "heard": self.sent[self.routes[node].outsiders]},
+            self._shapes,
         )
         for node, reply in replies.items():
             if not _are_scalars(reply.get("sums")):
@@ -173,12 +186,16 @@ class Rounds:
         replies = self.federation.ask("snapshot", lambda node: {})
         if len(replies) < len(self.routes):
             raise NodeLostError
-        own = {name: getattr(self, name) for name in ("identity", "round", "sums", "memory", "residuals", "sent")}
-        self.federation.ledger.save(SNAPSHOT, {"own": own, "states": [reply["state"] for reply in replies.values()]})
+        own = {
+            name: getattr(self, name) for name in ("identity", "round", "sums", "memory", "residuals", "sent")
+        }
+        self.federation.ledger.save(
+            self.snapshot, {"own": own, "states": [reply["state"] for reply in replies.values()]}
+        )
 
     def _resume(self) -> bool:
         ledger = self.federation.ledger
-        saved = ledger.checkpoints.load(SNAPSHOT)
+        saved = ledger.checkpoints.load(self.snapshot)
         if saved is None or saved["own"]["identity"] != self.identity:
             return False
         vars(self).update(ledger.rewind_to(saved)["own"])
@@ -188,12 +205,19 @@ class Rounds:
 
 
 def solve(
-    federation: Federation, solver: Solver, coupling: sparse.csr_array, scope: Scope, start: Models, **limits: Any
+    federation: Federation,
+    solver: Solver,
+    coupling: sparse.csr_array,
+    scope: Scope,
+    start: Models,
+    **limits: Any,
 ) -> Solution:
     """Run rounds within `limits` (those of `Rounds.run`). If a node is lost, go on without its clients."""
     while True:
         if len(federation.lost):
-            alive = sparse.diags_array(np.isin(np.arange(coupling.shape[0]), federation.lost, invert=True) * 1.0)
+            alive = sparse.diags_array(
+                np.isin(np.arange(coupling.shape[0]), federation.lost, invert=True) * 1.0
+            )
             coupling = sparse.csr_array(alive @ coupling @ alive)
         rounds = Rounds(federation, solver, coupling, scope, start)
         try:
@@ -203,4 +227,6 @@ def solve(
 
 
 def _are_scalars(sums: Any) -> bool:
-    return isinstance(sums, dict) and all(isinstance(v, int | float) and math.isfinite(v) for v in sums.values())
+    return isinstance(sums, dict) and all(
+        isinstance(v, int | float) and math.isfinite(v) for v in sums.values()
+    )

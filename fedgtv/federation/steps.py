@@ -39,7 +39,9 @@ def step(node: Node, order: Scalars, heard: Array) -> Payload:
             error.add_note(f"in round {order['round']} of GTVMin")
             raise
         state["private"] = problem.losses.private
-        if not (np.isfinite(list(sums.values())).all() and dot(state["w"], state["w"]) < LARGEST_PARAMETER**2):
+        if not (
+            np.isfinite(list(sums.values())).all() and dot(state["w"], state["w"]) < LARGEST_PARAMETER**2
+        ):
             worst = np.nan_to_num(np.abs(state["send"]), nan=np.inf).max(axis=1).argmax()
             raise divergence(problem.losses.shard.ids[worst], order["round"], solver.remedy)
     return {"send": state["send"][problem.boundary], "sums": sums}
@@ -70,5 +72,10 @@ def _problem(node: Node) -> Problem:
     saved, plan = node.saved["problem"], node.plan
     scope = Scope(**saved["scope"])
     return Problem(
-        node.learner(scope), node.losses(scope), plan.penalty, saved["coupling"], saved["outsiders"], plan.options.seed
+        node.learner(scope),
+        node.losses(scope),
+        plan.penalty,
+        saved["coupling"],
+        saved["outsiders"],
+        plan.options.seed,
     )

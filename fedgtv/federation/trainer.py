@@ -11,13 +11,13 @@ from fedgtv.arrays import Array
 from fedgtv.data import Encoding
 from fedgtv.federation import rounds
 from fedgtv.federation.coordinator import Federation, Shapes
-from fedgtv.federation.folds import fold_counts
+from fedgtv.federation.folds import N_FOLDS, fold_counts
 from fedgtv.federation.ledger import Ledger
 from fedgtv.federation.messages import Payload
 from fedgtv.federation.node import Scope
 from fedgtv.federation.placement import place
 from fedgtv.federation.rounds import Models, Solution
-from fedgtv.models.base import Learner, Schema
+from fedgtv.models.base import Learner, Model, Schema
 from fedgtv.models.choice import model_for
 from fedgtv.options import Plan
 from fedgtv.solvers.base import Solver
@@ -34,6 +34,10 @@ class Scores:
     score: Array
     counts: Array
 
+    @property
+    def loss_sums(self) -> Array:
+        return self.loss * self.counts
+
     def mean(self, values: Array) -> float:
         """The mean over all rows of a per-client mean."""
         return float(values @ self.counts / self.counts.sum()) if self.counts.any() else np.nan
@@ -47,6 +51,7 @@ class Trainer:
     plan: Plan
     encoding: Encoding
     schema: Schema
+    model: Model
     learner: Learner
     solver: Solver
     scope: Scope = Scope()
@@ -65,7 +70,7 @@ class Trainer:
         learner = model.prepare(schema)
         solver = choose_solver(plan.solver, learner, plan.penalty)
         _brief_nodes(federation, encoding, schema)
-        return cls(federation, plan, encoding, schema, learner, solver)
+        return cls(federation, plan, encoding, schema, model, learner, solver)
 
     @property
     def ledger(self) -> Ledger:
@@ -80,7 +85,16 @@ class Trainer:
         """Each client's rows in this scope; 0 for a lost client."""
         counts = self.federation.roster.counts.copy()
         counts[self.federation.lost] = 0
-        return counts if self.scope.fold is None else counts - fold_counts(counts, self.scope.fold, self.schema.seed)
+        return (
+            counts
+            if self.scope.fold is None
+            else counts - fold_counts(counts, self.scope.fold, self.schema.seed)
+        )
+
+    def folds(self, most: int) -> list["Trainer"]:
+        """Trainers that each leave one fold out, for up to `most` folds that leave rows on both sides."""
+        trainers = map(self.without_fold, range(N_FOLDS))
+        return [inner for inner in trainers if 0 < inner.counts.sum() < self.counts.sum()][:most]
 
     def without_fold(self, fold: int) -> "Trainer":
         return replace(self, scope=replace(self.scope, fold=fold))
@@ -92,7 +106,9 @@ class Trainer:
         """Move clients between nodes, where that is possible, so that few edges of `graph` cross."""
         federation = self.federation
         if federation.movable and 1 < len(federation.members) < self.n_clients and not len(federation.lost):
-            federation.members = dict(zip(federation.members, place(graph, len(federation.members)), strict=True))
+            federation.members = dict(
+                zip(federation.members, place(graph, len(federation.members)), strict=True)
+            )
             _brief_nodes(federation, self.encoding, self.schema)
 
     def initial(self) -> Models:
@@ -127,10 +143,19 @@ class Trainer:
         """L_i, as it stands in the GTVMin objective."""
         return self._gather("local_objective", vars(models), {"value": ()})["value"]
 
-    def represent(self, spec: Payload | None = None) -> Array:
-        return self._gather("represent", {"private": self.initial().private}, {"vectors": (-1,)}, spec=spec)["vectors"]
+    def steepness(self) -> tuple[Array, Array]:
+        """Each client's loss and squared gradient norm at the shared starting point."""
+        answer = self._gather("steepness", {}, {"value": (), "slope": ()})
+        return answer["value"], answer["slope"]
 
-    def local_pass(self, models: Models, anchor: Array, strength: Array, first: int, passes: int = 1) -> Models:
+    def represent(self, spec: Payload | None = None) -> Array:
+        return self._gather("represent", {"private": self.initial().private}, {"vectors": (-1,)}, spec=spec)[
+            "vectors"
+        ]
+
+    def local_pass(
+        self, models: Models, anchor: Array, strength: Array, first: int, passes: int = 1
+    ) -> Models:
         """Each client runs `Losses.proximal` for rounds `first`, `first` + 1, ... on a vector sent to it."""
         each = {**vars(models), "anchor": anchor, "strength": strength}
         shapes = {name: array.shape[1:] for name, array in vars(models).items()}
@@ -141,7 +166,9 @@ class Trainer:
         federation = self.federation
         shapes = {"losses": picks.shape[1:]}
         requests = self.table_requests(table, picks, private)
-        replies = federation.ask("score_candidates", lambda node: requests[node][1], federation.per_client(shapes))
+        replies = federation.ask(
+            "score_candidates", lambda node: requests[node][1], federation.per_client(shapes)
+        )
         self.ledger.record(picks.size * (table[0].nbytes + 8), federation.wire_bytes)
         return federation.stack(replies, shapes)["losses"]
 
@@ -162,12 +189,16 @@ class Trainer:
             return None
         federation, exported = self.federation, [b""] * self.n_clients
         scope = {"scope": vars(self.scope)}
-        for node, reply in federation.ask("export", lambda node: scope | federation.rows_for(node, vars(models))).items():
+        for node, reply in federation.ask(
+            "export", lambda node: scope | federation.rows_for(node, vars(models))
+        ).items():
             for client, item in zip(federation.members[node], reply["exported"], strict=True):
                 exported[client] = item.tobytes()
         return exported
 
-    def _gather(self, operation: str, each: dict[str, Array], shapes: Shapes, sent: int = 0, **common: Any) -> Payload:
+    def _gather(
+        self, operation: str, each: dict[str, Array], shapes: Shapes, sent: int = 0, **common: Any
+    ) -> Payload:
         return self.federation.gather(operation, each, shapes, sent, scope=vars(self.scope), **common)
 
 
@@ -186,4 +217,6 @@ def _with_moments(federation: Federation, schema: Schema) -> Schema:
     shapes = {"first": (width,), "second": (width, width)}
     replies = federation.ask("feature_sums", lambda node: {}, lambda node: shapes).values()
     mean, second = (sum(reply[name] for reply in replies) / federation.roster.counts.sum() for name in shapes)
-    return replace(schema, feature_mean=mean.tolist(), feature_covariance=(second - np.outer(mean, mean)).tolist())
+    return replace(
+        schema, feature_mean=mean.tolist(), feature_covariance=(second - np.outer(mean, mean)).tolist()
+    )

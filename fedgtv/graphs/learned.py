@@ -29,3 +29,6 @@ class Learned:
         for name in ("neighbours", "passes"):
             if getattr(self, name) is not None:
                 checks.whole(name, getattr(self, name))
+
+    def degree(self, n_clients: int) -> int:
+        return self.neighbours or min(8, max(1, n_clients // 8))

@@ -26,6 +26,10 @@ class Schema:
     feature_mean: list[float] | None = None
     feature_covariance: list[list[float]] | None = None
 
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Schema":
+        return cls(**{**stored, "feature_shape": tuple(stored["feature_shape"])})
+
 
 @dataclass(frozen=True)
 class Shard:

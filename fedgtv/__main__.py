@@ -1,0 +1,3 @@
+from fedgtv.cli import main
+
+main()

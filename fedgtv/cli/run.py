@@ -1,0 +1,75 @@
+"""`fedgtv run`."""
+
+import csv
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from fedgtv.errors import InputError
+
+DEMO = {"model": "softmax", "nodes": "each", "data": {"name": "rotated_digits"}}
+BASELINES = ["local", "global"]
+TEST_SHARE = 0.2
+
+
+def run(
+    source: Annotated[
+        Path | None,
+        Argument(help="A scenario (.toml), a table, or a folder of tables. Without it, the demo."),
+    ] = None,
+    client: Annotated[str | None, Option(help="The column that names each row's client.")] = None,
+    target: Annotated[str | None, Option(help="The column to predict.")] = None,
+    features: Annotated[
+        str | None, Option(help="Columns to predict from, as a,b,c. [default: all usable]")
+    ] = None,
+    group: Annotated[str | None, Option(help="The column of the clients' groups, for fair clusters.")] = None,
+    task: Annotated[
+        str | None, Option(help="regression or classification. [default: from the target]")
+    ] = None,
+    test_share: Annotated[
+        float | None,
+        Option(help=f"The share of a table's rows to hold out for the scores. [default: {TEST_SHARE}]"),
+    ] = None,
+    time: Annotated[str | None, Option(help="Hold out each client's latest rows by this column.")] = None,
+    changes: Annotated[
+        list[str] | None, Option("--set", help="Set an option, as alpha=0.1 or data.noise=0.5; repeatable.")
+    ] = None,
+    out: Annotated[Path | None, Option(help="The run folder. [default: a new one under runs/]")] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on from the checkpoints in --out.")] = False,
+) -> None:
+    """Train on a scenario, a table or the demo, and save the run."""
+    from fedgtv.cli.display import show_run
+    from fedgtv.scenario import Scenario, changed, read_toml
+    from fedgtv.simulation import run_scenario
+
+    if resume and out is None:
+        raise InputError("--resume needs --out, the folder to resume from")
+    table: dict[str, Any] = DEMO
+    folder = Path.cwd()
+    if source is not None and source.suffix.lower() == ".toml":
+        table, folder = read_toml(source), source.parent
+    elif source is not None:
+        table = {"data": {"path": str(source), "test_share": TEST_SHARE}}
+    names = features and [name.strip() for name in next(csv.reader([features], skipinitialspace=True))]
+    columns = {"client": client, "target": target, "features": names, "group": group, "time": time}
+    for name, value in (columns | {"task": task, "test_share": test_share}).items():
+        if value is not None and source is None:
+            raise InputError(f"--{name.replace('_', '-')} needs a table: fedgtv run table.csv ...")
+        table = table if value is None else changed(table, f"data.{name}", value)
+    scenario = Scenario.of({"baselines": BASELINES, **table}, folder, changes or ())
+    out = out or _new_folder(source.stem if source else "demo")
+    try:
+        finished = run_scenario(scenario, out, resume, progress=True)
+    except KeyboardInterrupt:
+        print(f"interrupted; to go on, repeat the command with --out {out} --resume", file=sys.stderr)
+        sys.exit(130)
+    show_run(finished.summary, out)
+
+
+def _new_folder(name: str) -> Path:
+    folder, number = Path("runs", name), 1
+    while folder.exists():
+        folder = Path("runs", f"{name}-{(number := number + 1)}")
+    return folder

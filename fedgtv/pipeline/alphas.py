@@ -1,0 +1,79 @@
+"""The natural scale of alpha, and validation along a path of alphas."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+from fedgtv.arrays import Array
+from fedgtv.federation.effort import effort_of
+from fedgtv.federation.rounds import Models
+from fedgtv.federation.trainer import Trainer
+from fedgtv.pipeline.evidence import DECISIVE, gain, lead
+
+LOWEST, HIGHEST = -10, 6  # levels: half decades above the natural scale
+FLAT = 5e-4  # a step that changes the loss by less than this share has reached a plateau
+
+
+@dataclass(frozen=True)
+class AlphaScale:
+    """`pull` is the alpha times degree at which a client's coupling weighs about as much as its loss."""
+
+    pull: float
+
+    @classmethod
+    def measure(cls, trainer: Trainer) -> "AlphaScale":
+        if "gradient" not in trainer.learner.offers:
+            return cls(1.0)
+        value, slope = (float(np.abs(values).mean()) for values in trainer.steepness())
+        if not (value and slope):
+            return cls(1.0)
+        # A quadratic with this value and slope has its minimum this far away.
+        distance, size = 2 * value / np.sqrt(slope), trainer.learner.size
+        return cls(value / float(trainer.plan.penalty.value(np.full((1, size), distance / np.sqrt(size)))[0]))
+
+    def alpha(self, graph: sparse.csr_array, level: float) -> float:
+        degree = graph.sum() / graph.shape[0] or 1.0
+        return float(f"{self.pull / degree * 10 ** (level / 2):.2g}")
+
+
+class Path:
+    """Solves on one graph without a fold. `losses` holds each alpha's validation losses, summed by client."""
+
+    def __init__(self, trainer: Trainer, graph: sparse.csr_array, start: Models | None) -> None:
+        self.trainer, self.graph, self.start = trainer, graph, start
+        self.effort = effort_of(trainer)
+        self.losses: dict[float, Array] = {}
+
+    def visit(self, alpha: float) -> Array:
+        def compute() -> dict[str, Array]:
+            limits = self.effort
+            models = trainer.solve(
+                self.graph, alpha, self.start, tol=limits.tol, max_rounds=limits.rounds
+            ).models
+            return {**vars(models), "losses": trainer.evaluate(models, "validation").loss_sums}
+
+        trainer = self.trainer
+        outcome = trainer.ledger.stage("alpha", compute)
+        if trainer.learner.convex:  # for other models a warm start would favour the later alphas
+            self.start = Models(outcome["shared"], outcome["private"])
+        self.losses[alpha] = outcome["losses"]
+        return self.losses[alpha]
+
+    def explore(self, alpha_at: Callable[[int], float], first: int) -> None:
+        """Walk up and then down from level `first`, until the loss is clearly worse or has stopped changing."""
+        stride, middle = self.effort.stride, self.visit(alpha_at(first))
+        restart = self.start
+        for levels in (
+            range(first + stride, HIGHEST + 1, stride),
+            range(first - stride, LOWEST - 1, -stride),
+        ):
+            last, self.start = middle, restart
+            for level in levels:
+                if lead(min(self.losses.values(), key=np.sum), last) > DECISIVE:
+                    break
+                last, before = self.visit(alpha_at(level)), last
+                outwards = (level > 0) == (levels.step > 0) and abs(level) > 2
+                if outwards and abs(gain(last, before)) < FLAT:
+                    break

@@ -1,0 +1,104 @@
+"""The graphs among which validation chooses, each built from the rows in a trainer's scope."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from fedgtv.arrays import Array
+from fedgtv.federation.ledger import Tree
+from fedgtv.federation.rounds import Models
+from fedgtv.federation.trainer import Trainer
+from fedgtv.graphs.base import Clients
+from fedgtv.graphs.learned import Learned
+from fedgtv.graphs.matrices import from_pairs
+from fedgtv.pipeline import partitions
+from fedgtv.pipeline.alphas import AlphaScale
+from fedgtv.pipeline.partitions import Partition
+from fedgtv.pipeline.rewiring import rewire
+
+RINGS = 4
+
+
+@dataclass(frozen=True)
+class Proposal:
+    graph: sparse.csr_array
+    start: Models | None = None
+
+
+def first_graph(trainer: Trainer) -> sparse.csr_array:
+    """The graph of the run's rule, which for a learned graph is where learning starts."""
+    roster, schema, rule = trainer.federation.roster, trainer.schema, trainer.plan.rule
+    known = roster.attributes, roster.true_clusters, schema, schema.seed
+    clients = Clients(roster.ids, trainer.counts, *known, trainer.represent)
+    trainer.ledger.phase = "graph"
+    if not rule.uses_rows:
+        return rule.build(clients)
+    return trainer.ledger.stage("graph", lambda: {"graph": rule.build(clients)})["graph"]
+
+
+@dataclass
+class Proposals:
+    """Each graph is built on first use. `earlier` holds a fold's graphs, from which learning goes on."""
+
+    trainer: Trainer
+    scale: AlphaScale
+    earlier: "Proposals | None" = None
+    counts_tried: dict[int, float] = field(default_factory=dict)
+
+    @cached_property
+    def first(self) -> Proposal:
+        return Proposal(first_graph(self.trainer))
+
+    @cached_property
+    def random(self) -> Proposal:
+        """An expander, on which every client is drawn towards the federation's mean."""
+        return Proposal(_rings(np.zeros(self.trainer.n_clients, int), self.trainer.schema.seed))
+
+    @cached_property
+    def rewired(self) -> Proposal:
+        begin = self.earlier.rewired if self.earlier else Proposal(self._with_nobody_alone(self.first.graph))
+        self.trainer.ledger.phase = "rewiring"
+        settings = self.trainer.plan.learned or Learned()
+        return Proposal(*rewire(self.trainer, settings, self.scale, begin.graph, begin.start))
+
+    @cached_property
+    def partition(self) -> Partition:
+        def compute() -> Tree:
+            if self.earlier:
+                return vars(partitions.refine(trainer, models, self.earlier.partition.labels)) | {"tried": []}
+            partition, tried = partitions.search(trainer, models)
+            return vars(partition) | {"tried": list(tried.items())}
+
+        trainer = self.trainer
+        models = (self.earlier or self).rewired.start or trainer.initial()
+        trainer.ledger.phase = "cutting"
+        found = trainer.ledger.stage("partition", compute)
+        self.counts_tried = dict(found["tried"])
+        return Partition(found["labels"], found["centres"])
+
+    @cached_property
+    def cut(self) -> Proposal:
+        """The rewired edges inside clusters, and random ones that keep each cluster connected."""
+        rewired, labels = (self.earlier or self).rewired, self.partition.labels
+        edges = rewired.graph.tocoo()
+        inside = labels[edges.row] == labels[edges.col]
+        kept = sparse.csr_array((edges.data[inside], (edges.row[inside], edges.col[inside])), edges.shape)
+        graph = kept.maximum(_rings(labels, self.trainer.schema.seed))
+        private = (rewired.start or self.trainer.initial()).private
+        return Proposal(graph, Models(self.partition.centres[labels], private))
+
+    def _with_nobody_alone(self, graph: sparse.csr_array) -> sparse.csr_array:
+        alone = sparse.diags_array((np.diff(graph.indptr) == 0) * 1.0) @ self.random.graph
+        return sparse.csr_array(graph.maximum(alone.maximum(alone.T)))
+
+
+def _rings(labels: Array, seed: int) -> sparse.csr_array:
+    """The union of a few random cycles through each label's clients."""
+    n, random = len(labels), np.random.default_rng(seed)
+    sizes = np.bincount(labels)
+    following = np.arange(1, n + 1)
+    following[np.cumsum(sizes) - 1] -= sizes
+    orders = np.array([np.lexsort((random.random(n), labels)) for _ in range(RINGS)])
+    return from_pairs(n, orders.ravel(), orders[:, following].ravel())

@@ -1,0 +1,7 @@
+"""Reports."""
+
+from fedgtv.results import Results
+
+
+def run_report(results: Results) -> str:
+    return "<!doctype html><title>fedgtv</title>"
