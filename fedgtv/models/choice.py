@@ -3,18 +3,24 @@
 from typing import Any
 
 from fedgtv import plugins
-from fedgtv.errors import InputError
 from fedgtv.models.base import Model, Schema
 from fedgtv.models.linear import SVM, Linear, Logistic, Softmax
+from fedgtv.models.neural import CNN, MLP
+from fedgtv.models.numpy_model import NumpyModel
 
-MODELS: dict[str, Any] = {"linear": Linear, "logistic": Logistic, "softmax": Softmax, "svm": SVM}
+MODELS: dict[str, Any] = {
+    "linear": Linear,
+    "logistic": Logistic,
+    "softmax": Softmax,
+    "svm": SVM,
+    "mlp": MLP,
+    "cnn": CNN,
+}
 
 
 def as_model(spec: Any) -> Model:
     model = plugins.resolve("model", spec, MODELS)
-    if not isinstance(model, Model):
-        raise InputError(f"{type(model).__name__} is not a model")
-    return model
+    return model if isinstance(model, Model) else NumpyModel(model)
 
 
 def describe_model(model: Model) -> dict[str, Any] | None:

@@ -11,7 +11,9 @@ from fedgtv.solvers.base import Solver
 from fedgtv.solvers.conjugate_gradient import ConjugateGradient
 from fedgtv.solvers.fedgd import FedGD, FedSGD
 from fedgtv.solvers.fedrelax import FedRelax
+from fedgtv.solvers.local_training import LocalTraining
 from fedgtv.solvers.primal_dual import PrimalDual
+from fedgtv.solvers.refit import Refit
 
 # In the order in which "auto" tries them.
 SOLVERS: dict[str, Any] = {
@@ -21,6 +23,8 @@ SOLVERS: dict[str, Any] = {
     "fedrelax": FedRelax,
     "fedgd": FedGD,
     "fedsgd": FedSGD,
+    "local_training": LocalTraining,
+    "refit": Refit,
 }
 
 

@@ -1,0 +1,1 @@
+"""scikit-learn estimators, coupled through their predictions on a shared unlabelled set."""

@@ -1,0 +1,129 @@
+"""A node's estimators. Each is determined by its client's vector and private row, so fits are only a cache."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fedgtv.arrays import Array
+from fedgtv.data.rows import Rows
+from fedgtv.models.base import Losses, Shard, row_scores
+from fedgtv.models.estimators.fitting import fit, labelled, predictions
+from fedgtv.models.user_code import alike, blame, diverged
+
+if TYPE_CHECKING:
+    from fedgtv.models.estimators.model import EstimatorLearner
+
+
+Imitations = dict[tuple[int, bytes], Any]
+
+
+@dataclass(frozen=True)
+class Fitted:
+    recipe: Array
+    estimator: Any
+    vector: Array
+
+
+class EstimatorLosses(Losses):
+    """The loss is the squared error of the values, or of the class probabilities (the Brier score)."""
+
+    def __init__(self, learner: "EstimatorLearner", shard: Shard) -> None:
+        super().__init__(shard)
+        self.learner, self.n_classes = learner, learner.schema.n_classes
+        self.private = np.tile(learner.initial_private(), (shard.rows.n_clients, 1))
+        self.estimators = []
+        for client in shard.ids:
+            with blame(client):
+                self.estimators.append(learner.estimator_of(client))
+        self.kinds = [learner.storage.kind_of(estimator) for estimator in self.estimators]
+        self._fitted: dict[int, Fitted] = {}
+
+    def proximal(self, anchor: Array, strength: Array, at: Array, round_number: int) -> Array:
+        # Rounded, because the last digits depend on how clients are spread over nodes and a tree amplifies them.
+        recipes = (
+            np.column_stack([anchor * (strength > 0)[:, None], strength]).astype(np.float32).astype(float)
+        )
+        W = at.copy()
+        for client in np.flatnonzero((self.shard.rows.counts > 0) | (strength > 0)):
+            with blame(self.shard.ids[client], round_number):
+                W[client] = self._refit(client, recipes[client]).vector
+            if not np.isfinite(W[client]).all():
+                raise diverged(self.shard.ids[client], round_number, "its estimator predicts NaN or infinity")
+            self.private[client] = recipes[client]
+        return W
+
+    def evaluate(self, W: Array, rows: Rows) -> tuple[Array, Array]:
+        loss, score, imitations = np.zeros(len(W)), np.zeros(len(W)), Imitations()
+        for client in np.flatnonzero(rows.counts):
+            X, y = rows.of(client)
+            with blame(self.shard.ids[client]):
+                outputs = predictions(self._estimator(client, W[client], imitations), X, self.n_classes)
+            loss[client], score[client] = _row_losses(outputs, y).mean(), row_scores(outputs, y).mean()
+        return loss, score
+
+    def candidate_losses(self, table: Array, picks: Array) -> Array:
+        rows, losses = self.shard.rows, np.zeros(picks.shape)
+        clients, columns = np.nonzero(np.broadcast_to(rows.counts[:, None], picks.shape))
+        for pairs in alike(np.arange(len(clients)), picks[clients, columns], np.take(self.kinds, clients)):
+            judges = clients[pairs]
+            judged = rows.take(judges)
+            with blame(self.shard.ids[judges[0]]):
+                imitation = self._imitate(judges[0], table[picks[judges[0], columns[pairs[0]]]])
+                outputs = predictions(imitation, judged.X, self.n_classes)
+            losses[judges, columns[pairs]] = judged.sums(_row_losses(outputs, judged.y)) / judged.counts
+        return losses
+
+    def export(self, W: Array) -> list[bytes]:
+        exported, imitations = [], Imitations()
+        for client, name in enumerate(self.shard.ids):
+            with blame(name):
+                exported.append(
+                    self.learner.storage.dump(name, self._estimator(client, W[client], imitations))
+                )
+        return exported
+
+    def _estimator(self, client: int, w: Array, imitations: Imitations) -> Any:
+        """The client's own last fit if `w` came from that, and else an imitation of `w`."""
+        if self.private[client, -1] >= 0:
+            fitted = self._refit(client, self.private[client])
+            if np.allclose(fitted.vector, w, rtol=1e-9, atol=1e-12):
+                return fitted.estimator
+        key = self.kinds[client], w.tobytes()
+        if key not in imitations:
+            imitations[key] = self._imitate(client, w)
+        return imitations[key]
+
+    def _imitate(self, client: int, w: Array) -> Any:
+        """The client's kind of estimator, fitted on the shared set alone."""
+        return fit(self.estimators[client], *self._shared_rows(w))
+
+    def _refit(self, client: int, recipe: Array) -> Fitted:
+        if client not in self._fitted or not np.array_equal(self._fitted[client].recipe, recipe):
+            learner = self.learner
+            estimator = fit(self.estimators[client], *self._training_rows(client, recipe[:-1], recipe[-1]))
+            vector = predictions(estimator, learner.shared, self.n_classes).ravel() / learner.scale
+            self._fitted[client] = Fitted(recipe.copy(), estimator, vector)
+        return self._fitted[client]
+
+    def _training_rows(self, client: int, anchor: Array, strength: float) -> tuple[Array, Array, Array]:
+        """Rows whose weighted loss is L_i + strength / 2 ||w - anchor||^2, scaled to a largest weight of 1."""
+        X, y = self.shard.rows.of(client)
+        if not len(y):
+            return self._shared_rows(anchor)
+        X = X.reshape(len(y), -1)
+        if not strength:
+            return X.copy(), y.copy(), np.ones(len(y))
+        shared, labels, shares = self._shared_rows(anchor)
+        ratio = strength / 2 * len(y) / (self.shard.weights[client] * len(self.learner.shared))
+        weights = np.append(np.ones(len(y)), ratio * shares) / max(ratio, 1)
+        return np.concatenate([X, shared]), np.append(y, labels), weights
+
+    def _shared_rows(self, w: Array) -> tuple[Array, Array, Array]:
+        return labelled(self.learner.shared.copy(), self.learner.scale * w.reshape(self.learner.shape))
+
+
+def _row_losses(outputs: Array, y: Array) -> Array:
+    if outputs.ndim == 1:
+        return (outputs - y) ** 2
+    return ((outputs - (y[:, None] == np.arange(outputs.shape[1]))) ** 2).sum(axis=1)

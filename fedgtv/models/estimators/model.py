@@ -1,0 +1,123 @@
+"""The `Sklearn` model and its learner."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator, clone, is_classifier, is_regressor
+
+from fedgtv import checks
+from fedgtv.arrays import Array
+from fedgtv.data.stacking import as_features
+from fedgtv.errors import InputError
+from fedgtv.models.base import Learner, Losses, Model, Schema, Shard
+from fedgtv.models.estimators.fitting import predictions
+from fedgtv.models.estimators.losses import EstimatorLosses
+from fedgtv.models.estimators.storage import Storage
+
+DRAWN_ROWS = 500
+
+
+@dataclass(frozen=True, eq=False)
+class Sklearn(Model):
+    """Any regressor, classifier or pipeline, or a function from a client's id to one.
+
+    shared: unlabelled rows that every client predicts on, encoded like the training rows; or how many to draw
+        from a normal distribution with the federation's feature means and covariances.
+    """
+
+    estimator: Any
+    shared: Any = DRAWN_ROWS
+
+    def __post_init__(self) -> None:
+        if isinstance(self.estimator, type) or not callable(self.estimator):
+            _task_of(self.estimator)
+        if isinstance(self.shared, pd.DataFrame):
+            raise InputError(
+                "shared must be an array of encoded rows, or the number of rows to draw, not a DataFrame"
+            )
+        if self.needs_moments:
+            checks.whole("shared, unless it is an array,", self.shared)
+
+    @property
+    def needs_moments(self) -> bool:  # type: ignore[override]
+        return np.ndim(self.shared) == 0
+
+    @property
+    def task(self) -> str | None:
+        return None if callable(self.estimator) else _task_of(self.estimator)
+
+    def prepare(self, schema: Schema) -> Learner:
+        return EstimatorLearner(self, schema)
+
+
+class EstimatorLearner(Learner):
+    """The coupled vector is the predictions on the shared set over the root of its size.
+
+    The squared penalty is thus the mean squared difference of two clients' values or class probabilities.
+    """
+
+    offers = frozenset({"refit"})
+    parametric = False
+
+    def __init__(self, model: Sklearn, schema: Schema) -> None:
+        self.model, self.schema = model, schema
+        self.shared = _drawn(model.shared, schema) if model.needs_moments else _given(model.shared, schema)
+        self.shape = (len(self.shared), schema.n_classes) if schema.n_classes else (len(self.shared),)
+        self.size, self.scale = int(np.prod(self.shape)), np.sqrt(len(self.shared))
+        self.storage = Storage(self.estimator_of)
+
+    def estimator_of(self, client: Any) -> BaseEstimator:
+        """The client's unfitted estimator, seeded unless the user has seeded it."""
+        given = self.model.estimator
+        estimator = given(client) if callable(given) else given
+        if _task_of(estimator) != self.schema.task:
+            raise InputError(
+                f"client {str(client)!r} has a {type(estimator).__name__}, but the data's task is {self.schema.task}"
+            )
+        unseeded = [
+            key
+            for key, value in estimator.get_params().items()
+            if key.endswith("random_state") and value is None
+        ]
+        return clone(estimator).set_params(**dict.fromkeys(unseeded, self.schema.seed))
+
+    def initial(self) -> Array:
+        return np.full(self.size, 1 / (self.schema.n_classes * self.scale) if self.schema.n_classes else 0.0)
+
+    def initial_private(self) -> Array:
+        """The anchor and strength of the client's last fit, from which it can be repeated; -1 before the first."""
+        return np.append(np.zeros(self.size), -1.0)
+
+    def losses(self, shard: Shard) -> Losses:
+        return EstimatorLosses(self, shard)
+
+    def outputs(self, w: Array, private: Array, exported: bytes | None, X: Array) -> Array:
+        if not exported:
+            raise InputError("this client has no fitted estimator, because its node was lost")
+        return predictions(self.storage.load(exported), X, self.schema.n_classes)
+
+
+def _task_of(estimator: Any) -> str:
+    if isinstance(estimator, BaseEstimator) and (is_classifier(estimator) or is_regressor(estimator)):
+        return "classification" if is_classifier(estimator) else "regression"
+    if isinstance(estimator, type):
+        raise InputError(f"Sklearn takes an estimator, not a class: write {estimator.__name__}()")
+    raise InputError(f"{type(estimator).__name__} is not a scikit-learn regressor or classifier")
+
+
+def _drawn(count: int, schema: Schema) -> Array:
+    values, vectors = np.linalg.eigh(np.array(schema.feature_covariance))
+    values[values < 1e-10 * values.max()] = 0
+    root = (vectors * np.sqrt(np.abs(values))) @ vectors.T  # unlike other roots, continuous in the covariance
+    X = np.random.default_rng(schema.seed).standard_normal((count, len(root))) @ root + schema.feature_mean
+    # The moments' last digits depend on how clients are spread over nodes, and a tree would amplify them.
+    return X.astype(np.float32).astype(float)
+
+
+def _given(shared: Any, schema: Schema) -> Array:
+    X = as_features(shared, "shared")
+    if X.shape[1:] != schema.feature_shape or not len(X) or not np.isfinite(X).all():
+        raise InputError(f"shared has shape {X.shape}; it needs finite rows of shape {schema.feature_shape}")
+    return X.reshape(len(X), -1)

@@ -1,0 +1,99 @@
+"""Local training with an implicit coupling step, for models that need not be convex."""
+
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+
+from fedgtv.arrays import Array
+from fedgtv.models.user_code import SteppedLosses
+from fedgtv.penalties import Squared
+from fedgtv.solvers.base import Progress, Scalars, Solver, State, dot
+from fedgtv.solvers.edges import edges_of
+from fedgtv.solvers.problem import Heard, Problem
+
+CHECK_EVERY = 10
+SLACK = 2.0  # the proximal term's step over the pass's reach: the higher, the less it brakes the pass
+BLOCK_NUMBERS = 2**16  # arrays are updated in blocks that stay in the cache
+
+
+@dataclass(frozen=True)
+class LocalTraining(Solver):
+    """Each client trains on its loss plus the force f_i that its edges exert, and sends the result v_i.
+
+        u = prox(u + sigma B v),   f = B'u,   w = v - (f - f_last) / s
+        v = a local pass from w on L_i(v) + f_i'v + s_i / 2 ||v - w||^2
+
+    This is the primal-dual method with an inexact primal step. At a fixed point v = w, grad L + f = 0 and u is
+    a subgradient of the penalty, whatever the number of local steps. The dual step sigma follows the reach of
+    a pass and not alpha, so as alpha grows the update tends to gossip with drift correction, and neither
+    diverges nor slows. The squared penalty needs only f; any other keeps a vector u for each edge.
+    """
+
+    needs = ("gradient", "reach")
+    squared_only = False
+    stochastic = True
+    default_rounds = 200
+    remedy = "lower the model's learning_rate, or check its gradient"
+
+    def node_step(self, problem: Problem, state: State, heard: Heard, order: Scalars) -> dict[str, float]:
+        losses = cast(SteppedLosses, problem.losses)
+        load = problem.degree if isinstance(problem.penalty, Squared) else problem.edge_counts
+        sums = {}
+        if "force" not in state:
+            # The reach is known only after a pass, so the first one is purely local.
+            state["w"] = anchor = state["send"].astype(problem.learner.initial().dtype, copy=False)
+            state["force"], strength = np.zeros(anchor.shape, anchor.dtype), np.zeros(len(load))
+        else:
+            # 2 sigma load is the least strength at which the iteration is stable.
+            strength = np.maximum(2 * order["sigma"] * load, (load > 0) / (SLACK * losses.reach()))
+            checking = order["round"] % CHECK_EVERY == 0
+            last_force = state["force"].copy() if checking else None
+            anchor = _couple(problem, state, heard, order["sigma"], strength)
+            if last_force is not None:
+                stationarity = losses.gradient(state["w"]) + state["force"]
+                last_force -= state["force"]
+                sums["residual"] = dot(stationarity, stationarity) + dot(last_force, last_force)
+        state["send"] = losses.proximal(anchor, strength, state["w"], order["round"])
+        return sums | {"load": float(load.sum()), "stiffness": float((1 / losses.reach())[load > 0].sum())}
+
+    def coordinator_step(self, progress: Progress) -> Scalars | None:
+        if super().coordinator_step(progress) is None:
+            return None
+        sums = progress.sums
+        return {"sigma": (sums["stiffness"] or 1.0) / (2 * SLACK * (sums["load"] or 1.0))}
+
+
+def _couple(problem: Problem, state: State, heard: Heard, sigma: float, strength: Array) -> Array:
+    """Update "force" and "w" from what was heard, and return the anchor of the next pass, w - f / s."""
+    V, force = state["send"], state["force"]
+    step = (1 / np.where(strength > 0, strength, np.inf)).astype(V.dtype)[:, None]
+    squared = isinstance(problem.penalty, Squared)
+    fresh = heard.weighted_sum() if squared else _edge_forces(problem, state, heard, sigma)
+    degree, keep = problem.degree.astype(V.dtype)[:, None], 2 / (2 + sigma)
+    W, anchor = np.empty_like(V), np.empty_like(V)
+    rows = max(1, BLOCK_NUMBERS // V.shape[1])
+    for block in (slice(first, first + rows) for first in range(0, len(V), rows)):
+        new = fresh[block].astype(V.dtype, copy=False)
+        if squared:  # each edge's dual step is sigma times its weight, so that the sum over edges suffices
+            new = degree[block] * V[block] - new
+            new *= sigma
+            new += force[block]
+            new *= keep
+        change = force[block] - new
+        force[block] = new
+        change *= step[block]
+        np.add(V[block], change, out=W[block])
+        new *= step[block]
+        np.subtract(W[block], new, out=anchor[block])
+    state["w"] = W
+    return anchor
+
+
+def _edge_forces(problem: Problem, state: State, heard: Heard, sigma: float) -> Array:
+    edges, dtype = edges_of(problem), state["send"].dtype
+    ascent = edges.incidence.astype(dtype) @ heard.stacked
+    ascent *= sigma
+    ascent += state.pop("u", 0)
+    state["u"] = problem.penalty.dual_prox(ascent, edges.weights.astype(dtype), sigma)
+    return edges.gather.astype(dtype) @ state["u"]

@@ -1,0 +1,60 @@
+"""FedRelax for models that are coupled through their predictions."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedgtv import checks
+from fedgtv.arrays import Array
+from fedgtv.penalties import Squared
+from fedgtv.solvers.base import Scalars, Solver, State, divide_rows, dot
+from fedgtv.solvers.edges import edges_of
+from fedgtv.solvers.problem import Heard, Problem
+
+SMOOTHING = 0.01  # a kink of the penalty is rounded off over about this distance
+
+
+@dataclass(frozen=True)
+class Refit(Solver):
+    """Each client refits on its rows and on the shared set, labelled by its neighbours' weighted mean.
+
+    What it sends moves `damping` of the way to its new predictions. A penalty other than the squared one is
+    replaced, in each round, by a quadratic with the same slope.
+    """
+
+    damping: float = 0.9
+
+    needs = ("refit",)
+    squared_only = False
+    stochastic = True
+    default_rounds = 20
+    remedy = "check the estimator's settings"
+
+    def __post_init__(self) -> None:
+        checks.number("damping", self.damping, positive=True, at_most=1)
+
+    def node_step(self, problem: Problem, state: State, heard: Heard, order: Scalars) -> dict[str, float]:
+        sent = state["send"]
+        anchor, strength = _surrogate(problem, sent, heard)
+        # Before anybody has fitted, the neighbours' predictions mean nothing.
+        cold = (sent == problem.learner.initial()).all(axis=1) & (order["round"] == 1)
+        strength = np.where(cold, 0.0, strength)
+        state["w"] = problem.losses.proximal(anchor, strength, sent, order["round"])
+        change = state["w"] - sent
+        state["send"] = sent + np.where(strength > 0, self.damping, 1)[:, None] * change
+        return {"residual": dot(change, change)}
+
+
+def _surrogate(problem: Problem, W: Array, heard: Heard) -> tuple[Array, Array]:
+    """The coupling as each client sees it: strength / 2 ||w - anchor||^2."""
+    if isinstance(problem.penalty, Squared):
+        return divide_rows(heard.weighted_sum(), problem.degree), 2 * problem.degree
+    edges = edges_of(problem)
+    differences, ones = edges.incidence @ heard.stacked, np.ones(len(edges.weights))
+    slopes = edges.weights[:, None] * problem.penalty.dual_prox(differences / SMOOTHING, ones, 1 / SMOOTHING)
+    lengths = np.linalg.norm(differences, axis=1)
+    stiffness = np.divide(
+        np.linalg.norm(slopes, axis=1), lengths, out=edges.weights / SMOOTHING, where=lengths > 0
+    )
+    strength = abs(edges.gather) @ stiffness
+    return W - divide_rows(edges.gather @ slopes, strength), strength
