@@ -125,10 +125,15 @@ def _plain_numbers(column: pd.Series, hint: str | None) -> Array | None:
     """The values of a typed column, or of text that needs no interpretation."""
     if column.dtype.kind in "biuf":
         return column.to_numpy(dtype=float, na_value=np.nan)
-    if hint == ".":
-        text = to_text(column)
-        with suppress(pa.ArrowInvalid):
-            return _floats(text.mask((text == "") | (text == "NA")))
+    if hint is None:
+        return None
+    text = to_text(column)
+    if hint == ",":
+        if text.str.contains(".", regex=False).any():
+            return None
+        text = text.str.replace(",", ".")
+    with suppress(pa.ArrowInvalid):
+        return _floats(text.mask((text == "") | (text == "NA")))
     return None
 
 
@@ -136,7 +141,7 @@ def parse_numbers(column: pd.Series, decimal: str | None = None) -> tuple[Array,
     """(values, unreadable): NaN for missing and for unreadable cells, and which cells are unreadable.
 
     "1,234" is settled by the column's other cells, then by what its file shows (`attrs["decimal"]`), then by
-    `decimal`, or else refused. So is "1.234" where the file leaves the mark open (`attrs["decimal"]` is None).
+    `decimal`, or else refused. So is "1.234" where the file leaves the mark open (`attrs["decimal"]` None).
     """
     hint = column.attrs.get("decimal") or decimal
     usual = None if "decimal" in column.attrs else "."

@@ -6,8 +6,8 @@ from typing import IO
 
 import pandas as pd
 
-# A spreadsheet takes a cell that starts like this for a formula. An apostrophe in front prevents that, so text
-# that starts with an apostrophe gets one too: removing one is then an exact inverse.
+# A spreadsheet takes a cell that starts like this for a formula. An apostrophe in front prevents that, so
+# text that starts with an apostrophe gets one too: removing one is then an exact inverse.
 _RISKY = "\\s*[-=+@\uff1d\uff0b\uff0d\uff20]|['\t\r\n]"
 _NEGATIVE_NUMBER = r"-(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?"
 

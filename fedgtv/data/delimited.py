@@ -15,29 +15,43 @@ import pyarrow.csv
 from fedgtv.data.limits import MAX_COLUMNS
 from fedgtv.errors import InputError
 
-UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32")
 # Among all code pages, a short Western file would often pass for a Central European or Baltic one.
 ENCODINGS = (*UNICODE, "cp1252", "cp1251", "cp932", "cp949", "gb18030")
 SAMPLE_BYTES = 2**20
 SAMPLE_LINES = 200
-SNIFFED_CHARACTERS = 20_000
+SNIFFED_CHARACTERS = 6_000
+COMMENT = rb"(?m)^[#%]+(?:[ \t][^\r\n]*|(?=\r|$))"  # "#7" may be an id
 
 
-def read_delimited(path: Path, delimiters: str, encoding: str | None) -> pd.DataFrame:
+def read_delimited(path: Path, delimiters: str, encoding: str | None, comments: bool) -> pd.DataFrame:
     """Every record as a row of text, indexed by its line. `attrs` holds the delimiter and notes."""
     notes: list[str] = []
     content = _as_utf8(path, encoding, notes)
-    head = content[:SAMPLE_BYTES].decode(errors="ignore")
-    sample = io.StringIO(head, newline=None).readlines()[:SAMPLE_LINES]
+    if comments:
+        content = re.sub(COMMENT, b"", content)
     try:
-        delimiter = delimiters if len(delimiters) == 1 else _sniff(sample, delimiters, path)
-        if delimiter == " ":
-            content = re.sub(rb"(?m)^ +| +(?= )", b"", content)
-        cells = _split(content, delimiter, _width(sample, delimiter), path, notes)
+        delimiter = delimiters if len(delimiters) == 1 else _sniff(_sample(content), delimiters, path)
+        content = _unpadded(content, delimiter.encode())
+        cells = _split(content, delimiter, _width(_sample(content), delimiter), path, notes)
     except (csv.Error, pa.ArrowInvalid) as error:
         raise InputError(f"{path} is not a well-formed table; look for an unclosed quote ({error})") from None
     cells.attrs = {"delimiter": delimiter, "notes": notes}
     return cells
+
+
+def _sample(content: bytes) -> list[str]:
+    head = content[:SAMPLE_BYTES].decode(errors="ignore")
+    return io.StringIO(head, newline=None).readlines()[:SAMPLE_LINES]
+
+
+def _unpadded(content: bytes, delimiter: bytes) -> bytes:
+    """Drop the spaces that would make empty cells, or hide a cell's opening quote from Arrow."""
+    if delimiter == b" ":
+        return re.sub(rb"(?m)^ +| +(?= )", b"", content)
+    if delimiter + b' "' not in content:
+        return content
+    return re.sub(rb'(?m)[%b] +(?="(?:[^"]|"[%b\r]|"$))' % (delimiter, delimiter), delimiter, content)
 
 
 def _sniff(sample: list[str], delimiters: str, path: Path) -> str:
@@ -60,7 +74,7 @@ def _as_utf8(path: Path, stated: str | None, notes: list[str]) -> bytes:
     raw = path.read_bytes()
     encoding = stated or chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=ENCODINGS)["encoding"]
     if encoding is None:
-        raise InputError(f"{path} holds binary or control characters; set encoding, or save it as CSV UTF-8")
+        raise InputError(f"{path} is not text in a usual encoding; set encoding, or save it as CSV UTF-8")
     try:
         text = raw.decode(encoding)
     except (UnicodeError, LookupError) as error:

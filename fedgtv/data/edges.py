@@ -11,7 +11,7 @@ from scipy import sparse
 
 from fedgtv.arrays import Array
 from fedgtv.data.cells import locate, parse_numbers, to_numbers
-from fedgtv.data.files import DELIMITERS, File, is_parquet, name_key, read_cells
+from fedgtv.data.files import DELIMITERS, File, as_text, is_parquet, name_key, read_cells
 from fedgtv.data.headers import UNNAMED, below_header, find_header, table_rows
 from fedgtv.data.ids import check_distinct, look_alikes
 from fedgtv.errors import FedGTVWarning, InputError, some, unknown
@@ -62,10 +62,11 @@ def read_edges(path: File, node_ids: Sequence[Any] | None = None) -> EdgeList:
 def _read_rows(path: File, known: pd.Index | None) -> tuple[pd.DataFrame, list[str]]:
     """The columns source, target and, if there is one, weight."""
     name = Path(path).name
-    rows = read_cells(path, delimiters=DELIMITERS + " ")
+    rows = read_cells(path, delimiters=DELIMITERS + " ", comments=True)
     notes = rows.attrs["notes"]
-    if not is_parquet(path):
-        rows = rows[~rows.iloc[:, 0].str.match(r"[#%]+(?: |$)")]
+    if is_parquet(path):
+        rows = as_text(rows)
+    else:
         line = find_header(rows)
         body = rows.loc[line:]
         body = body.loc[:, (body != "").any()]
@@ -142,7 +143,8 @@ def _choose_columns(rows: pd.DataFrame, name: str) -> list[str]:
 
 def _symmetric(edges: pd.DataFrame, pairs: Array, n_nodes: int, notes: list[str]) -> sparse.csr_array:
     def describe(row: Any) -> str:
-        return f"the edge {edges['source'].iloc[row]!r} - {edges['target'].iloc[row]!r} on line {edges.index[row]}"
+        source, target = edges.iloc[row, :2]
+        return f"the edge {source!r} - {target!r} on line {edges.index[row]}"
 
     weights = to_numbers(edges["weight"]) if "weight" in edges else np.ones(len(edges))
     if (bad := ~(weights >= 0)).any():

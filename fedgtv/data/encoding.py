@@ -83,7 +83,7 @@ class Encoding:
         return self.target.scale
 
     def features(self, X: Any) -> Array:
-        """(rows, *feature_shape) from an array; for tables, from a DataFrame or an array of the raw columns."""
+        """(rows, *feature_shape) from an array; for tables, from a DataFrame or array of raw columns."""
         if self.columns is not None:
             frame = (
                 X
@@ -165,7 +165,7 @@ class Encoding:
         codes, texts = cells.distinct_text(raw)
         positions = match_labels(texts.tolist(), column.categories)
         if unseen := texts[(positions < 0) & (texts != "")].tolist():
-            message = f"column {column.name!r} has categories that training never saw, {some(unseen)}; used its mean"
+            message = f"training never saw {some(unseen)} in column {column.name!r}; used its mean"
             warnings.warn(message, FedGTVWarning, stacklevel=2)
         return positions[codes]
 

@@ -59,7 +59,7 @@ class Categorical:
 
 
 def match_labels(texts: Sequence[str], known: Sequence[str]) -> Array:
-    """Each text's position in `known`, or -1: by spelling, else by its only match in another case or notation."""
+    """Each text's position in `known`, or -1: as spelt, else its only match in another case or notation."""
     positions = pd.Index(known, dtype="str").get_indexer(pd.Index(texts, dtype="str"))
     if (positions < 0).any():
         keys = _loose_keys(known)
@@ -78,7 +78,7 @@ def _loose_keys(texts: Sequence[str]) -> list[str | float]:
 
 
 def fit_features(tables: Sequence[Summary], n_rows: int, notes: list[str]) -> list[Numeric | Categorical]:
-    """Pool the nodes' summaries of their columns, which they may have spelt, ordered and typed differently."""
+    """Pool the nodes' summaries of columns that they may have spelt, ordered and typed differently."""
     parts: dict[str, list[Summary]] = {}
     exact = {column["name"] for column in tables[0]["columns"]}
     spelling = {name_key(name): name for name in exact}

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from fedgtv import checks
 from fedgtv.arrays import Array, keyed_uniform
 from fedgtv.data.columns import Layout, Notation
 from fedgtv.data.encoding import Encoding
@@ -24,7 +25,7 @@ from fedgtv.errors import InputError, unknown
 
 @dataclass(frozen=True, eq=False, repr=False)
 class FederatedData:
-    """Every client's rows, and what is known about the clients. Make one with a `from_` method or `read_table`.
+    """Every client's rows, and what is known about the clients. Made by a `from_` method or `read_table`.
 
     groups, true_clusters: (n_clients,). true_parameters: (n_clients, d). attributes: a row per client.
     `train` and `test` hold raw values; `encode` gives what a model trains on.
@@ -101,13 +102,14 @@ class FederatedData:
 
         features: by default, every column that has no other role and is not a date, an id or free text.
         categorical: features whose numbers are codes. attributes: client-level columns, or a table of clients.
-        test_share: the share of each client's rows to hold out: the latest by `time`, or else random ones.
+        test_share: the share of each client's rows to hold out: the latest by `time`, or else at random.
         missing: further markers of a missing cell. decimal, day_first: how to read 1,234 and 01/02/2024.
         """
         check_task(task)
         _check_share(test_share)
         if decimal not in (None, ".", ","):
             raise unknown("decimal mark", decimal, ".,")
+        day_first = None if day_first is None else checks.flag("day_first", day_first)
         markers = [missing] if isinstance(missing, str | Real) else missing
         table = Table(df, client, Notation(decimal, day_first, tuple(map(str, markers))))
         data = cls(task=task, **table.split(target, features, group, task, categorical, attributes, time))
@@ -155,8 +157,8 @@ class FederatedData:
         return self.test is not None
 
     def __repr__(self) -> str:
-        held_out = 0 if self.test is None else len(self.test.y)
-        return f"FederatedData({self.n_clients:,} clients, {len(self.train.y):,} training rows, {held_out:,} test rows)"
+        train, test = len(self.train.y), 0 if self.test is None else len(self.test.y)
+        return f"FederatedData({self.n_clients:,} clients, {train:,} training rows, {test:,} test rows)"
 
     def take(self, positions: ArrayLike) -> "FederatedData":
         """The clients at these positions, in this order."""
@@ -183,10 +185,11 @@ class FederatedData:
     def hold_out(self, share: float, seed: int = 0) -> "FederatedData":
         """Make `share` of each client's training rows the test rows, in place of any earlier ones.
 
-        A client keeps at least one row. It gives up its latest rows if the table has a `time`, and else random
-        ones that depend only on the seed and its id.
+        A client keeps at least one row. It gives up its latest rows if the table has a `time`, and else
+        random ones that depend only on the seed and its id.
         """
         _check_share(share)
+        checks.whole("seed", seed, 0)
         rows = self.train
         kept = np.maximum(rows.counts - np.floor(share * rows.counts + 0.5), 1)
         keep = rows.rank < kept[rows.owner]
@@ -221,11 +224,11 @@ class FederatedData:
         return digest.hexdigest()
 
     def summary(self) -> dict[str, Any]:
-        """What a node releases for `Encoding.from_summaries`: counts, moments, and sets of categories and labels."""
+        """What a node releases for `Encoding.from_summaries`: counts, moments, categories and labels."""
         return summarise(self.train, self.layout, self.task)
 
     def encode(self, encoding: Encoding) -> tuple[Rows, Rows | None]:
-        """(training rows, test rows) in the model's units. A test label that training never saw has index -1."""
+        """(training rows, test rows) in the model's units. A label unseen in training has index -1."""
         test = None if self.test is None else encoding.rows(self.test, self.layout)
         return encoding.rows(self.train, self.layout), test
 

@@ -75,7 +75,12 @@ def is_parquet(path: File) -> bool:
 
 
 def read_cells(
-    path: File, *, sheet: str | None = None, encoding: str | None = None, delimiters: str = DELIMITERS
+    path: File,
+    *,
+    sheet: str | None = None,
+    encoding: str | None = None,
+    delimiters: str = DELIMITERS,
+    comments: bool = False,
 ) -> pd.DataFrame:
     """All of a file's cells, header and titles included. Only a Parquet file's columns are named."""
     path = Path(path).expanduser()
@@ -92,7 +97,9 @@ def read_cells(
         if suffix in PARQUET:
             return _read_parquet(path)
         cells = (
-            _read_workbook(path, sheet) if suffix in WORKBOOKS else read_delimited(path, delimiters, encoding)
+            _read_workbook(path, sheet)
+            if suffix in WORKBOOKS
+            else read_delimited(path, delimiters, encoding, comments)
         )
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
@@ -162,13 +169,13 @@ def name_key(name: object) -> str:
     return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().replace("_", " ").split())
 
 
-def find_column(frame: pd.DataFrame | Iterable[str], name: str) -> str:
+def find_column(frame: pd.DataFrame | Iterable[str], name: str, kind: str = "column") -> str:
     """The frame's own spelling of the column `name`, which may be padded or differently cased."""
     columns = list(frame)
     matches = [column for column in columns if column == name]
     matches = matches or [column for column in columns if name_key(column) == name_key(name)]
     if not matches:
-        raise unknown("column", name, columns)
+        raise unknown(kind, name, columns)
     if len(matches) > 1:
         raise InputError(f"{len(matches)} columns are called {name!r}; rename all but one")
     return matches[0]

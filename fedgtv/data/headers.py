@@ -68,7 +68,7 @@ def table_rows(rows: pd.DataFrame, header: list[str], source: str, notes: list[s
 
 
 def _are_footnotes(rows: pd.DataFrame, n_filled: np.ndarray, start: int) -> bool:
-    """Lone cells at the end are footnotes after an empty row, or under a wide table that never uses their text."""
+    """Lone cells at the end are footnotes after an empty row, or under a wide table that lacks their text."""
     if not n_filled[start:].any():
         return False
     first = rows.iloc[:, 0]

@@ -140,7 +140,7 @@ def _concatenate(Xs: Iterable[Any], ys: Iterable[Any], ids: list[Any], prefix: s
     features: list[Array] = []
     targets: list[Array] = []
     counts = []
-    columns = None
+    columns: list[Any] = []
     for name, given, y in zip(ids, Xs, ys, strict=True):
         what = f"{prefix}X of client {name!r}"
         X, y = as_features(given, what), as_targets(y, f"{prefix}y of client {name!r}")
@@ -149,10 +149,10 @@ def _concatenate(Xs: Iterable[Any], ys: Iterable[Any], ids: list[Any], prefix: s
         counts.append(len(y))
         if len(y) == 0:
             continue
-        if isinstance(given, pd.DataFrame) and list(given) != (columns := columns or list(given)):
-            raise InputError(
-                f"{what} has the columns {some(given)}, but earlier clients have {some(columns)}"
-            )
+        if isinstance(given, pd.DataFrame):
+            columns = columns or list(given)
+            if list(given) != columns:
+                raise InputError(f"{what} has the columns {some(given)}, but earlier clients {some(columns)}")
         features.append(X[:, None] if X.ndim == 1 else X)
         targets.append(y)
         if features[-1].shape[1:] != features[0].shape[1:]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from os import PathLike
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -25,7 +25,7 @@ from fedgtv.data.rows import Rows
 from fedgtv.errors import InputError, some
 
 Names = str | Sequence[str]
-Attributes = Sequence[str] | File | pd.DataFrame
+Attributes: TypeAlias = Sequence[str] | File | pd.DataFrame
 
 
 class Table:

@@ -67,9 +67,7 @@ def fit_target(parts: Sequence[Summary], name: str | None, task: str | None, not
     if task is None:
         task = _infer_task(kinds, labels, sum(part["count"] for part in parts))
         if labels is not None and kinds <= {"integer", "real"}:
-            notes.append(
-                f"Inferred {task}: {title} has {len(labels):,} different whole numbers. Set task to change it."
-            )
+            notes.append(f"Inferred {task}: {title} has {len(labels):,} whole values. Set task to change it.")
     if task == "regression":
         if "text" in kinds:
             raise InputError(
@@ -78,7 +76,7 @@ def fit_target(parts: Sequence[Summary], name: str | None, task: str | None, not
         return Target(name) if name is None else Target(name, None, *pool_moments(parts))
     if labels is None:
         raise InputError(
-            f"classification needs class labels, but {title} has fractions or more than {MAX_CLASSES:,} values"
+            f"classification needs class labels, but {title} has fractions or over {MAX_CLASSES:,} values"
         )
     if len(labels) < 2:
         raise InputError(

@@ -36,14 +36,15 @@ def partition(
 ) -> FederatedData:
     """Deal the rows of X and y to `n_clients` clients. The options combine freely.
 
-    n_rows: training rows per client on average; by default all that the test rows leave. No row is dealt twice.
-    n_test: test rows per client, from the rows that nobody trains on. Clients share them if too few are left.
-    n_rotations: clusters that see images turned by multiples of 360 / n_rotations degrees. X is (rows, height,
-        width), with any channels first or last.
-    n_label_shifts: clusters whose labels are moved on by 0, 1, ... classes. With rotations, each pair is a cluster.
+    n_rows: training rows per client on average; by default all but the test rows. No row is dealt twice.
+    n_test: test rows per client, from rows that nobody trains on. Clients share them if too few are left.
+    n_rotations: clusters that see images turned by multiples of 360 / n_rotations degrees. X is
+        (rows, height, width), with any channels first or last.
+    n_label_shifts: clusters whose labels move on by 0, 1, ... classes; each pairs with every rotation.
     label_skew: each client's class shares are drawn from Dirichlet(1 / label_skew); 0 deals rows at random.
     size_skew: the standard deviation of the log of the clients' sizes.
-    cluster_sizes: "equal", "1/rank" or a list of weights. n_groups: groups, spread equally over every cluster.
+    cluster_sizes: "equal", "1/rank" or a list of weights.
+    n_groups: groups, spread equally over every cluster.
     """
     X, y = as_features(X, "X"), as_targets(y, "y")
     if X.ndim == 0 or len(X) != len(y):

@@ -39,10 +39,10 @@ def clustered_regression(
         w_i = separation * c[cluster of i] + group_effect * g[group of i] + spread * u_i
         x ~ N(feature_shift * v_i, I)
 
-    `c`, `g`, `u` and `v` are random unit vectors. Clients have `n_rows` training rows on average, log-normally
-    spread by `size_skew`, and `n_test` test rows each. `cluster_sizes` is "equal", "1/rank" or a list of weights.
-    Groups are spread equally over every cluster. Each kind of draw has its own stream, so turning one option
-    leaves the other draws as they were.
+    `c`, `g`, `u` and `v` are random unit vectors. Clients have `n_rows` training rows on average,
+    log-normally spread by `size_skew`, and `n_test` test rows each. `cluster_sizes` is "equal", "1/rank" or
+    a list of weights. Groups are spread equally over every cluster. Each kind of draw has its own stream, so
+    turning one option leaves the other draws as they were.
     """
     check_counts(1, n_clients=n_clients, n_clusters=n_clusters, n_features=n_features, n_rows=n_rows)
     check_counts(0, n_groups=n_groups, n_test=n_test, seed=seed)

@@ -57,32 +57,33 @@ class KernelMean(Representation):
 
 @dataclass(frozen=True)
 class KernelSpread(KernelMean):
-    """The kernel mean and one more number: tr(C^2), for the covariance C of the random features.
+    """The kernel mean, then tr(C^2) and tr(C^3) for the covariance C of the random features.
 
-    The estimate is unbiased, and 0 for a client with fewer than the 4 rows that it needs.
+    Both are 0 for a client with fewer than the 4 rows that their estimates need.
     """
 
     def compute(self, losses: Losses, learner: Learner, schema: Schema) -> Array:
         rows = losses.shard.rows
         frequencies = self._frequencies(rows, schema)
-        result = np.zeros((rows.n_clients, self.length + 1))
-        result[:, :-1] = super().compute(losses, learner, schema)
+        result = np.zeros((rows.n_clients, self.length + 2))
+        result[:, :-2] = super().compute(losses, learner, schema)
         for client in np.flatnonzero(rows.counts >= 4):
-            # Evenly spaced rows of a large client are enough for one number.
+            # Evenly spaced rows of a large client are enough for two numbers.
             stride = math.ceil(rows.counts[client] / self.length)
             batch = slice(rows.offsets[client], rows.offsets[client + 1], stride)
-            result[client, -1] = _trace_of_square(self._features(rows, batch, frequencies, schema))
+            result[client, -2:] = _traces(self._features(rows, batch, frequencies, schema))
         return result
 
 
-def _trace_of_square(features: Array) -> float:
-    """The U-statistic for tr(C^2), from the Gram matrix of the centred rows."""
+def _traces(features: Array) -> tuple[float, float]:
+    """tr(C^2), without bias, and tr(C^3), from the U-centred Gram matrix of the rows."""
     m = len(features)
-    centred = features - features.mean(axis=0)
-    gram = centred @ centred.T
-    norms = gram.diagonal()
-    total = np.vdot(gram, gram) + (norms.sum() ** 2 / (m - 1) - m * norms @ norms) / (m - 2)
-    return float(total / (m * (m - 3)))
+    gram = features @ features.T
+    np.fill_diagonal(gram, 0)
+    sums = gram.sum(axis=0) / (m - 2)
+    gram += sums.sum() / (m - 1) - sums - sums[:, None]
+    np.fill_diagonal(gram, 0)
+    return np.vdot(gram, gram) / (m * (m - 3)), np.vdot(gram @ gram, gram) / (m * (m - 1) * (m - 2))
 
 
 @dataclass(frozen=True)

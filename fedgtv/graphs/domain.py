@@ -13,6 +13,7 @@ from scipy import sparse
 from fedgtv import plugins
 from fedgtv.arrays import Array
 from fedgtv.data.cells import to_text
+from fedgtv.data.files import find_column
 from fedgtv.errors import InputError, some, unknown
 from fedgtv.graphs.base import Clients, GraphRule
 from fedgtv.graphs.spaces import Globe, Space
@@ -20,6 +21,7 @@ from fedgtv.graphs.sparsifiers import SPARSIFIERS, Sparsifier
 
 MOST_INDICATORS = 128  # a column with more categories gets random codes of this length
 NEWCOMER = "the new client"
+ATTRIBUTE = "client attribute"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,11 +67,8 @@ class DomainRule(GraphRule):
             raise InputError(
                 "this graph is built from client attributes; give the data some with `attributes`"
             )
-        names = list(self.needs() or attributes.columns)
-        for name in names:
-            if name not in attributes:
-                raise unknown("client attribute", name, attributes.columns)
-        return attributes[list(dict.fromkeys(names))]
+        names = self.needs() or attributes.columns
+        return pd.DataFrame({name: attributes[find_column(attributes, name, ATTRIBUTE)] for name in names})
 
     def _sparsifier(self) -> Sparsifier:
         settings = {"k": self.k, "radius": self.radius, "bandwidth": self.bandwidth}
@@ -126,14 +125,12 @@ class Attributes(DomainRule):
         return self.columns
 
     def space(self, table: pd.DataFrame, ids: Sequence[Any]) -> Space:
-        for name in self.categorical:
-            if name not in table:
-                raise unknown("categorical column", name, table.columns)
+        categorical = {find_column(table, name, "categorical column") for name in self.categorical}
         parts = []
         for name, raw in table.items():
             column = raw.infer_objects()
             _refuse(column, column.isna().to_numpy(), "a value", ids)
-            is_number = column.dtype.kind in "iufMm" and name not in self.categorical
+            is_number = column.dtype.kind in "iufMm" and name not in categorical
             parts.append(_standardised(column, ids) if is_number else _category_points(column))
         return Space(np.hstack(parts), 0)
 

@@ -94,7 +94,7 @@ def _leaves(points: Array, leaf_size: int, generator: np.random.Generator) -> tu
 
 
 def _smallest(squares: Array, k: int) -> Array:
-    """Where the k smallest lie along the last axis. Positions replace the values' last bits in a plain sort."""
+    """Where the k smallest lie along the last axis. Positions replace the values' last bits in a sort."""
     mask = (1 << squares.shape[-1].bit_length()) - 1
     keys = np.maximum(squares, 0).view(np.int32)
     keys &= ~mask

@@ -4,13 +4,13 @@ import os
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import networkx as nx
 import numpy as np
 from scipy import sparse
 
+from fedgtv.data.edges import read_edges
 from fedgtv.errors import FedGTVWarning, InputError, some
 from fedgtv.graphs.base import Clients, GraphRule
 
@@ -55,9 +55,7 @@ class EdgeList(GraphRule):
         object.__setattr__(self, "path", os.fspath(self.path))  # text, so that a scenario file can hold it
 
     def build(self, clients: Clients) -> sparse.csr_array:
-        from fedgtv.data.edges import read_edges
-
-        return as_matrix(read_edges(Path(self.path), clients.ids).matrix, clients.ids)
+        return read_edges(self.path, clients.ids).matrix
 
 
 def as_matrix(graph: Any, ids: Sequence[Any]) -> sparse.csr_array:

@@ -134,7 +134,7 @@ class Encoder(Representation):
 
     def compute(self, losses: Losses, learner: Learner, schema: Schema) -> Array:
         shard = losses.shard
-        holders = np.flatnonzero(shard.rows.counts)
+        holders = np.flatnonzero(shard.rows.counts).tolist()
         vectors = [self._encode(shard.ids[client], *shard.rows.of(client)) for client in holders]
         size = len(vectors[0]) if vectors else 0
         result = np.zeros((shard.rows.n_clients, size))

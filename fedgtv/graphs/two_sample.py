@@ -46,7 +46,7 @@ class TwoSample(GraphRule):
         if counts.max() < 4:
             raise InputError("the two-sample test needs at least one client with 4 training rows or more")
         summaries = clients.represent({"name": "kernel_spread", "bandwidth": self.bandwidth})[holders]
-        candidates, _ = nearest(summaries[:, :-1], k, clients.seed)
+        candidates, _ = nearest(summaries[:, :-2], k, clients.seed)
         alike = p_values(summaries, counts, candidates) >= self.level
         return placed(from_neighbours(np.where(alike, candidates, -1)), holders, len(clients.ids))
 
@@ -54,24 +54,27 @@ class TwoSample(GraphRule):
 def p_values(summaries: Array, counts: Array, candidates: Array) -> Array:
     """(n, c): for each client and candidate, the p-value of equal distributions, from `KernelSpread`.
 
-    An analysis of variance on the random features: the sum of squares between the two clients over that
-    within them is about F(f, (rows - 2) f), with f = tr(C)^2 / tr(C^2) matching the variance of the sums.
+    An analysis of variance on the random features, whose covariance is C. Under equal distributions, the
+    ratio of the mean squares between and within the two clients has mean about 1, variance about 2 / f with
+    f = tr(C)^2 / tr(C^2), and the skewness of F(d, .) with d = tr(C^2)^3 / tr(C^3)^2.
     """
-    means, spreads = np.ascontiguousarray(summaries[:, :-1]), summaries[:, -1]
+    means = np.ascontiguousarray(summaries[:, :-2])
 
     def both(values: Array) -> Array:
         return values[:, None] + values[candidates]
 
+    def pooled(values: Array) -> Array:
+        """The pair's mean, each client by its precision, with a little of the whole federation."""
+        precision = counts * np.maximum(counts - 3.0, 0)
+        total = both(precision * values) + PRIOR_PRECISION * np.average(values, weights=precision)
+        return np.maximum(total / (both(precision) + PRIOR_PRECISION), ROUNDING)
+
     squares, rows = scatter(means, counts), both(counts)
     gaps = squared_distances(means, np.arange(len(means)), candidates)
-    between, within = gaps * counts[:, None] * counts[candidates] / rows, both(squares)
-    # The estimate of f pools the pair, each by its precision, with a little of the whole federation.
-    precision = counts * np.maximum(counts - 3.0, 0)
-    traces = precision * (squares / np.maximum(counts - 1, 1)) ** 2
-    spreads = precision * spreads
-    prior = PRIOR_PRECISION / precision.sum()
-    spread = np.maximum(both(spreads) + prior * spreads.sum(), ROUNDING)
-    f = np.clip((both(traces) + prior * traces.sum()) / spread, 1, means.shape[1])
-    freedom = np.maximum(rows - 2, 1)
-    p = fdtrc(f, freedom * f, between * freedom / np.maximum(within, ROUNDING))
+    between, freedom = gaps * counts[:, None] * counts[candidates] / rows, np.maximum(rows - 2, 1)
+    ratio = between * freedom / np.maximum(both(squares), ROUNDING)
+    second, third = pooled(summaries[:, -2]), pooled(summaries[:, -1])
+    f = np.clip(pooled((squares / np.maximum(counts - 1, 1)) ** 2) / second, 1, means.shape[1])
+    d = np.clip(second**3 / third**2, 1, f)
+    p = fdtrc(d, freedom * d, np.maximum(1 + (ratio - 1) * np.sqrt(f / d), 0))
     return np.where((rows > 2) & (between > ROUNDING), p, 1.0)  # one row against one proves nothing

@@ -1,0 +1,81 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.datasets import load_digits
+
+from fedgtv.datasets import partition, rotated_digits
+from fedgtv.errors import InputError
+
+ROWS, LABELS = np.arange(3000), np.arange(3000) % 5  # a row's one feature says which row it is
+
+
+@given(st.integers(1, 30), st.sampled_from([None, 7]), st.sampled_from([0, 0.5, 50]), st.floats(0, 2))
+def test_no_row_is_dealt_twice_or_both_trained_and_tested_on(n_clients, n_rows, label_skew, size_skew):
+    data = partition(
+        ROWS, LABELS, n_clients, n_rows=n_rows, n_test=4, label_skew=label_skew, size_skew=size_skew
+    )
+    train, test = data.train.X[:, 0], data.test.X[:, 0]
+    assert len(set(train)) == len(train) == (n_clients * n_rows if n_rows else 3000 - 4 * n_clients)
+    assert not set(train) & set(test)
+    assert (data.counts.min() >= 1, set(data.test.counts)) == (True, {4})
+    assert (data.train.y.tolist(), data.test.y.tolist()) == (LABELS[train].tolist(), LABELS[test].tolist())
+
+
+@pytest.mark.parametrize("skew", [0.5, 4.0])
+def test_class_shares_have_the_dirichlet_second_moment_in_training_and_test_rows(skew):
+    data = partition(np.arange(50_000), np.arange(50_000) % 5, 300, n_rows=30, n_test=30, label_skew=skew)
+    train, test = (rows.sums(np.eye(5)[rows.y]) / 30 for rows in (data.train, data.test))
+    assert (train * test).sum(axis=1).mean() == pytest.approx((1 + skew) / (5 + skew), rel=0.08)
+
+
+def test_sizes_are_log_normal():
+    data = partition(np.arange(50_000), np.zeros(50_000), 400, size_skew=0.8)
+    assert np.log(data.counts).std() == pytest.approx(0.8, rel=0.1)
+
+
+def test_label_shifts_move_each_cluster_on_by_a_class():
+    names = np.array(list("abcde"))
+    data = partition(ROWS, names[LABELS], 9, n_label_shifts=3, n_test=5)
+    for rows in (data.train, data.test):
+        np.testing.assert_array_equal(rows.y, names[(rows.X[:, 0] + data.true_clusters[rows.owner]) % 5])
+
+
+@pytest.mark.parametrize(("shape", "axes"), [((6, 6), (0, 1)), ((3, 6, 6), (1, 2)), ((6, 6, 3), (0, 1))])
+def test_quarter_turns_are_exact_wherever_the_channels_are(shape, axes):
+    images = np.random.default_rng(0).random((16, *shape))
+    data = partition(images, np.arange(16), 4, n_rotations=4)
+    for image, source, client in zip(data.train.X, data.train.y, data.train.owner, strict=True):
+        np.testing.assert_array_equal(image, np.rot90(images[source], data.true_clusters[client], axes))
+
+
+def test_other_turns_are_counter_clockwise_too():
+    images = np.zeros((3, 21, 21))
+    images[:, 9:12, 16:19] = 1
+    data = partition(images, np.arange(3), 3, n_rotations=3)
+    for image, cluster in zip(data.train.X, data.true_clusters, strict=True):
+        down, right = (np.average(axis - 10, weights=image) for axis in np.indices(image.shape))
+        assert right - 1j * down == pytest.approx(7 * np.exp(2j * np.pi * cluster / 3), abs=0.1)
+
+
+def test_rotated_digits_turn_back_into_the_originals():
+    data, digits = rotated_digits(), load_digits()
+    assert (data.train.X.shape, np.bincount(data.groups).tolist()) == ((40 * 24, 64), [20, 20])
+    labels = {image.tobytes(): label for image, label in zip(digits.images, digits.target, strict=True)}
+    for row, label, client in zip(data.test.X, data.test.y, data.test.owner, strict=True):
+        assert labels[np.rot90(16 * row.reshape(8, 8), -data.true_clusters[client]).tobytes()] == label
+
+
+@pytest.mark.parametrize(
+    ("y", "options", "message"),
+    [
+        (LABELS[1:], {}, "y has 2,999 rows"),
+        (LABELS, {"n_rows": 400}, "need 4,000 rows"),
+        (LABELS, {"n_rotations": 2}, "needs images"),
+        (LABELS, {"n_label_shifts": 6}, "at most 5 label shifts"),
+        (LABELS / 3, {"label_skew": 1}, "need class labels"),
+    ],
+)
+def test_bad_options_are_named(y, options, message):
+    with pytest.raises(InputError, match=message):
+        partition(ROWS, y, 10, **options)
