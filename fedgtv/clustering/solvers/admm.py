@@ -5,6 +5,7 @@ positive definite. Without the shift, squaring would promote the most negative e
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from scipy.optimize import minimize
@@ -16,17 +17,24 @@ from fedgtv.clustering.problem import FairProblem, Settings, Solution
 DEFAULT_TOL = 1e-3
 DEFAULT_ITERATIONS = 200
 FIRST_PENALTY = 0.005
-LARGEST_PENALTY = 0.99
+LARGEST_PENALTY = 0.9  # the subproblem divides by 1 - penalty
 IMBALANCE = 10  # between the residuals, before the penalty doubles or halves
+PATIENCE = 4  # iterations in which the primal residual should fall by a tenth
 SHIFT_MARGIN = 0.02
 SMALL = 20  # nodes: too few for ARPACK
 
 
 def solve(problem: FairProblem, k: int, settings: Settings, penalty: float = FIRST_PENALTY) -> Solution:
     """Stop when the primal residual SX - Y and the dual one, a (Y - old Y), are within tol for each vector."""
-    multiply = _shifted(problem, settings.rng)
+    M, tol = problem.normalized(), settings.tol or DEFAULT_TOL
+    shift = _smallest_shift(M, settings.rng)
+
+    def multiply(X: np.ndarray) -> np.ndarray:
+        return (symmetric_product(M, X) + shift * X) / (1 + shift)
+
     V = np.linalg.qr(settings.rng.standard_normal((problem.n, k))).Q
     Y, U = np.zeros_like(V), np.zeros_like(V)
+    primals: list[float] = []
     for _ in range(settings.max_iter or DEFAULT_ITERATIONS):
         V = minimize(
             _dual_objective,
@@ -34,30 +42,36 @@ def solve(problem: FairProblem, k: int, settings: Settings, penalty: float = FIR
             args=(multiply, U - penalty * Y, penalty),
             jac=True,
             method="L-BFGS-B",
-            options={"gtol": 1e-3, "ftol": 1e-4},
+            options={"gtol": tol, "ftol": tol / 10},  # by default, the paper's values
         ).x.reshape(V.shape)
-        X, _ = _polar(multiply(V))
+        X = _polar(multiply(V))[0]
         SX = multiply(X)
         old_Y, Y = Y, problem.project(SX + U / penalty)
         U += penalty * (SX - Y)
-        primal, dual = np.linalg.norm(SX - Y), penalty * np.linalg.norm(Y - old_Y)
-        if max(primal, dual) <= (settings.tol or DEFAULT_TOL) * np.sqrt(k):
+        primal, dual = float(np.linalg.norm(SX - Y)), penalty * np.linalg.norm(Y - old_Y)
+        if max(primal, dual) <= tol * np.sqrt(k):
             return Solution(X, converged=True)
-        if primal > IMBALANCE * dual:  # it stays below 1, as the subproblem divides by 1 - penalty
-            penalty = min(2 * penalty, (1 + penalty) / 2, LARGEST_PENALTY)
+        primals.append(primal)
+        if primal > IMBALANCE * dual and penalty < LARGEST_PENALTY:
+            penalty = min(2 * penalty, LARGEST_PENALTY)
+            primals.clear()
         elif dual > IMBALANCE * primal:
             penalty /= 2
+        elif len(primals) > PATIENCE and primal > max(dual, 0.9 * primals[-1 - PATIENCE]):
+            # Where an unfair eigenvalue of S^2 is about twice a wanted one, its vector flips sign for ever.
+            # A larger shift brings the two closer.
+            shift, penalty = 2 * shift + 0.5, LARGEST_PENALTY
+            primals.clear()
     return Solution(X, converged=False)
 
 
-def _shifted(problem: FairProblem, rng: np.random.Generator) -> Callable[[np.ndarray], np.ndarray]:
-    """X -> SX, with S = (M + shift I) / (1 + shift). A needlessly large shift would slow the method."""
-    M, lowest = problem.normalized(), -1.0
-    if problem.n > SMALL:
-        raised = LinearOperator(M.shape, lambda x: M @ x + 2 * x, dtype=float)  # ARPACK's tol is relative
-        lowest = eigsh(raised, 1, which="SA", tol=SHIFT_MARGIN / 4, v0=rng.standard_normal(problem.n))[0][0] - 2
-    shift = max(0.0, SHIFT_MARGIN - lowest)
-    return lambda X: (symmetric_product(M, X) + shift * X) / (1 + shift)
+def _smallest_shift(M: Any, rng: np.random.Generator) -> float:
+    """Enough to make S = (M + shift I) / (1 + shift) positive definite. More would slow the method."""
+    n, lowest = M.shape[0], -1.0
+    if n > SMALL:  # raised by 2, as ARPACK's tolerance is relative
+        raised = LinearOperator(M.shape, lambda x: M @ x + 2 * x, dtype=float)
+        lowest = eigsh(raised, 1, which="SA", tol=SHIFT_MARGIN / 4, v0=rng.standard_normal(n))[0][0] - 2
+    return max(0.0, SHIFT_MARGIN - lowest)
 
 
 def _dual_objective(
