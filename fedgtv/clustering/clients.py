@@ -9,11 +9,12 @@ from sklearn.base import clone
 from sklearn.metrics import pairwise_distances
 from sklearn.utils.extmath import randomized_svd
 
+from fedgtv.checks import whole
 from fedgtv.clustering.affinity import feature_rows
 from fedgtv.clustering.eigengap import LANDMARKS, KernelFamily
 from fedgtv.clustering.estimator import FairSpectralClustering, check_options
 from fedgtv.clustering.groups import Groups, encode_groups
-from fedgtv.clustering.limits import require_count, require_dimensions
+from fedgtv.clustering.limits import require_dimensions
 
 __all__ = ["ClientClusters", "cluster_clients"]
 
@@ -52,7 +53,7 @@ def cluster_clients(
     n, h = len(rows), len(coded.names)
     n_landmarks = LANDMARKS
     if not isinstance(n_clusters, str) or n_clusters != "auto":
-        require_count("n_clusters, unless 'auto',", n_clusters)
+        whole("n_clusters, unless 'auto',", n_clusters)
         require_dimensions(int(n_clusters), n, h)
         n_landmarks = max(LANDMARKS, 2 * int(n_clusters))
 

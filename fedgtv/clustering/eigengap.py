@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 from scipy import sparse
+from scipy.cluster.hierarchy import cut_tree, linkage
 from sklearn.cluster import kmeans_plusplus
 from sklearn.metrics import pairwise_distances_argmin
 from sklearn.metrics.pairwise import euclidean_distances
@@ -16,6 +17,10 @@ LLOYD_STEPS = 2
 NARROWEST = 0.03  # of the distance between far points: finer structure is variation within a cluster
 CLEAR_GAP = 0.5
 NEARLY_AS_CLEAR = 0.1
+FAINT_GAP = 0.1
+FEW = 5  # points: smaller clumps beside a single cluster are its outliers
+WIDE_MARGIN = 3  # standard deviations from the boundary; halves of a Gaussian have 1.3, of a uniform 1.7
+MOST_CLUSTERS = 100  # far fewer than the landmarks, which at a narrow width each look like a cluster
 
 
 @dataclass(frozen=True)
@@ -33,11 +38,11 @@ class KernelFamily:
     def __init__(
         self, points: np.ndarray, narrowest: float, n_landmarks: int, rng: np.random.Generator
     ) -> None:
-        self.n = len(points)
+        self.points, self.n = points, len(points)
         self.nearest = np.arange(self.n)
         if self.n > n_landmarks:
             points, self.nearest = _landmarks(points, n_landmarks, rng)
-        self.masses = np.bincount(self.nearest)
+        self.landmarks, self.masses = points, np.bincount(self.nearest)
         self.squares = euclidean_distances(points, squared=True)
         if len(points) > 1:
             # Noise in many dimensions adds nearly the same amount to every distance.
@@ -66,18 +71,45 @@ class KernelFamily:
         return np.exp(-np.minimum(self.squares / width**2, 30))
 
     def count_clusters(self) -> int:
-        """The finest k whose gap is nearly the clearest of all, or 1 where no gap is clear."""
-        gaps = np.max([level.gaps for level in self.levels], axis=0)[1 : self.n // 2]
+        """The finest k whose gap is nearly the clearest of all, or 1 where there are no clusters.
+
+        Noise in many dimensions blurs every gap, so a faint one counts too if its clusters lie well apart.
+        """
+        gaps = np.max([level.gaps for level in self.levels], axis=0)[1 : min(self.n // 2, MOST_CLUSTERS)]
         # A few points fall into clumps by chance, so they need a clearer gap.
         chance = (1 - CLEAR_GAP) * min(0.999, 10 / self.n)
         clear = np.flatnonzero(gaps >= max(CLEAR_GAP + chance, gaps.max(initial=0) - NEARLY_AS_CLEAR))
-        return int(clear[-1]) + 2 if len(clear) else 1
+        if len(clear):
+            k = int(clear[-1]) + 2
+            only_outliers = np.sort(np.bincount(self._linked(k)))[-2] < min(FEW, self.n / 10)
+            return 1 if only_outliers else k
+        faint = np.flatnonzero(gaps >= FAINT_GAP) + 2
+        return next((int(k) for k in faint[::-1] if self._lie_apart(k)), 1)
+
+    def _lie_apart(self, k: int) -> bool:
+        """Whether, of k clusters, any two leave a wide margin between their members."""
+        labels = self._linked(k)
+        sizes, members = np.bincount(labels), _membership(labels).T
+        if sizes.min() < 2:
+            return False
+        squares = euclidean_distances(self.points, members @ self.points / sizes[:, None], squared=True)
+        # Each point is left out of its own centre, or in many dimensions any split would look wide.
+        own = squares[np.arange(self.n), labels] * (sizes / (sizes - 1))[labels] ** 2
+        margins = squares - own[:, None]
+        counts = sizes[:, None] + sizes
+        mean, square = ((sums + sums.T) / counts for sums in (members @ margins, members @ margins**2))
+        wide = mean > WIDE_MARGIN * (1 + 4 / counts) * np.sqrt(np.maximum(square - mean**2, 0))
+        return bool((wide | np.eye(k, dtype=bool)).all())
+
+    def _linked(self, k: int) -> np.ndarray:
+        """Quick labels for checking a count, from average linkage."""
+        return cut_tree(linkage(self.landmarks, "average"), k).ravel()[self.nearest]
 
     def affinity(self, k: int) -> np.ndarray | LandmarkKernel:
         """The kernel with the clearest gap after k eigenvalues, or else the one at the median distance."""
         gaps = [level.gaps[k - 1 : k].sum() for level in self.levels]
         width = (
-            self.levels[np.argmax(gaps)].width if max(gaps) >= CLEAR_GAP else max(self.median, self.narrowest)
+            self.levels[np.argmax(gaps)].width if max(gaps) >= FAINT_GAP else max(self.median, self.narrowest)
         )
         if len(self.masses) == self.n:
             return self._kernel(width)[np.ix_(self.nearest, self.nearest)]

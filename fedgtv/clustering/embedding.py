@@ -3,14 +3,14 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 import numpy as np
 
+from fedgtv.checks import number, whole
 from fedgtv.clustering.affinity import Affinity, as_affinity
 from fedgtv.clustering.groups import Groups, encode_groups
-from fedgtv.clustering.limits import require_count, require_dimensions
+from fedgtv.clustering.limits import require_dimensions
 from fedgtv.clustering.problem import FairProblem, Settings, Solution
 from fedgtv.clustering.solvers import admm, arpack, block, dense
 from fedgtv.errors import FedGTVWarning, InputError, unknown
@@ -62,7 +62,7 @@ def fair_embedding(
     `groups` is (n,), (n, a) for the intersections of a attributes, or None for no constraint.
     A column of F is a group's indicator minus its share. The other options are FairSpectralClustering's.
     """
-    require_count("n_components", n_components)
+    whole("n_components", n_components)
     settings = solver_settings(solver, tol, max_iter, device, random_state)
     affinity = as_affinity(W)
     embedding = embed(affinity, encode_groups(groups, len(affinity.degrees)), n_components, solver, settings)
@@ -76,10 +76,10 @@ def solver_settings(
 ) -> Settings:
     if solver not in ("auto", *SOLVERS):
         raise unknown("clustering solver", solver, ["auto", *SOLVERS])
-    if tol is not None and not (isinstance(tol, Real) and 0 < tol < 1):
-        raise InputError(f"tol must lie between 0 and 1, not {tol!r}")
+    if tol is not None:
+        number("tol", tol, positive=True, at_most=1)
     if max_iter is not None:
-        require_count("max_iter", max_iter)
+        whole("max_iter", max_iter)
     if device is not None and solver not in ("auto", "block"):
         raise InputError(f"only the solver 'block' runs on a device, not {solver!r}")
     try:

@@ -1,7 +1,6 @@
 """Fair spectral clustering as a scikit-learn estimator."""
 
 import warnings
-from numbers import Real
 from typing import Any, Self
 
 import networkx as nx
@@ -9,10 +8,11 @@ import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator, ClusterMixin
 
+from fedgtv.checks import number, whole
 from fedgtv.clustering.affinity import Affinity, as_affinity, feature_rows, neighbor_affinity, rbf_affinity
 from fedgtv.clustering.embedding import embed, solver_settings
 from fedgtv.clustering.groups import encode_groups
-from fedgtv.clustering.limits import require_count, require_dimensions
+from fedgtv.clustering.limits import require_dimensions
 from fedgtv.clustering.links import read_links
 from fedgtv.clustering.problem import Settings
 from fedgtv.clustering.rounding import balance_notes, balanced_labels, kmeans_labels
@@ -43,6 +43,7 @@ class FairSpectralClustering(ClusterMixin, BaseEstimator):
     Attributes
     ----------
     labels_ : (n,), numbered in order of first appearance.
+    affinity_matrix_ : (n, n), the weights that were clustered.
     embedding_ : (n, n_clusters), the H of `fair_embedding`.
     cost_ : tr H'(D - W)H.
     fairness_residual_ : ||Q'X||, for X = D^1/2 H and an orthonormal basis Q of D^-1/2 F.
@@ -98,14 +99,17 @@ class FairSpectralClustering(ClusterMixin, BaseEstimator):
             warnings.warn(note, FedGTVWarning, stacklevel=2)
         return self
 
-    def fit_quietly(self, X: Any, attributes: Any, must_link: Any = None, cannot_link: Any = None) -> Self:
-        """`fit` without its warnings, for a caller that shows `notes_` itself."""
+    def fit_quietly(
+        self, X: Any, attributes: Any, must_link: Any = None, cannot_link: Any = None, names: Any = None
+    ) -> Self:
+        """`fit` without its warnings, for a caller that shows `notes_` itself. Links may use `names`."""
         settings, k = check_options(self), self.n_clusters
         data = as_affinity(X) if self.affinity == "precomputed" else feature_rows(X)
         n, self.n_features_in_ = data.weights.shape if isinstance(data, Affinity) else data.shape
         groups = encode_groups(attributes, n)
         require_dimensions(k, n, len(groups.names))
-        links = read_links(must_link, cannot_link, list(X) if isinstance(X, nx.Graph) else range(n), k)
+        names = names or (list(X) if isinstance(X, nx.Graph) else range(n))
+        links = read_links(must_link, cannot_link, names, k)
         affinity = data if isinstance(data, Affinity) else feature_affinity(self, data)
 
         embedding = embed(affinity, groups, k, self.solver, settings)
@@ -116,6 +120,7 @@ class FairSpectralClustering(ClusterMixin, BaseEstimator):
             labels = balanced_labels(embedding.H, affinity, groups, self.slack, links, settings.rng)
             self.notes_ += balance_notes(labels, groups, self.slack)
         self.labels_ = pd.factorize(labels)[0]
+        self.affinity_matrix_ = affinity.weights
         self.embedding_ = embedding.H
         self.cost_ = embedding.cost
         self.fairness_residual_ = embedding.fairness_residual
@@ -132,16 +137,17 @@ class FairSpectralClustering(ClusterMixin, BaseEstimator):
 
 def check_options(model: FairSpectralClustering) -> Settings:
     """Refuse bad options, which needs no data, and return the solver's share of them."""
-    require_count("n_clusters", model.n_clusters)
-    require_count("n_neighbors", model.n_neighbors)
+    whole("n_clusters", model.n_clusters)
+    whole("n_neighbors", model.n_neighbors)
     if model.affinity not in AFFINITIES:
         raise unknown("affinity", model.affinity, AFFINITIES)
     if model.assign_labels not in ROUNDINGS:
         raise unknown("assign_labels", model.assign_labels, ROUNDINGS)
-    if not (isinstance(model.slack, Real) and 0 <= model.slack <= 1):
-        raise InputError(f"slack must lie between 0 and 1, not {model.slack!r}")
-    if model.gamma is not None and not (isinstance(model.gamma, Real) and 0 < model.gamma < np.inf):
-        raise InputError(f"gamma must be a positive number, not {model.gamma!r}")
+    number("slack", model.slack, at_most=1)
+    if model.gamma is not None:
+        number("gamma", model.gamma, positive=True)
+        if model.affinity != "rbf":
+            raise InputError(f"gamma applies to the affinity 'rbf', not to {model.affinity!r}")
     return solver_settings(model.solver, model.tol, model.max_iter, model.device, model.random_state)
 
 

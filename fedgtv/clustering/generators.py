@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from fedgtv.clustering.limits import require_count
+from fedgtv.checks import whole
 from fedgtv.errors import InputError
 
 __all__ = ["Graph", "Points", "confounded_points", "elliptical_points", "m_sbm", "rand_laplace"]
@@ -76,7 +76,7 @@ def confounded_points(
 ) -> Points:
     """A cluster's random unit vector, plus twice a group's, plus Gaussian noise in each of d coordinates."""
     clusters, groups = _blocks(n, n_clusters, n_groups)
-    require_count("d", d)
+    whole("d", d)
     rng = np.random.default_rng(seed)
     effects = rng.standard_normal((n_clusters + n_groups, d))
     effects /= np.linalg.norm(effects, axis=1, keepdims=True)
@@ -86,7 +86,7 @@ def confounded_points(
 
 def _blocks(n: int, n_clusters: int, n_groups: int) -> tuple[np.ndarray, np.ndarray]:
     for name, value in {"n": n, "n_clusters": n_clusters, "n_groups": n_groups}.items():
-        require_count(name, value)
+        whole(name, value)
     if n < n_clusters * n_groups:
         raise InputError(f"{n} nodes cannot fill {n_clusters} clusters x {n_groups} groups")
     return np.divmod(np.arange(n) * (n_clusters * n_groups) // n, n_groups)

@@ -1,7 +1,6 @@
 """Checks of sizes and options, made before any long work."""
 
 import os
-from numbers import Integral
 
 from fedgtv.errors import InputError
 
@@ -21,11 +20,6 @@ def require_memory(n_bytes: float, what: str, alternative: str) -> None:
         raise InputError(
             f"{what} needs {n_bytes / 1e9:,.1f} GB, and this machine can spare {usable / 1e9:,.1f} GB; {alternative}"
         )
-
-
-def require_count(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
-        raise InputError(f"{name} must be a whole number of at least 1, not {value!r}")
 
 
 def require_dimensions(k: int, n: int, n_groups: int) -> None:

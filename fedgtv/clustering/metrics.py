@@ -11,6 +11,7 @@ from fedgtv.errors import InputError
 __all__ = [
     "balances",
     "cluster_sizes",
+    "describe",
     "mean_balance",
     "min_balance",
     "normalized_cut",
@@ -48,6 +49,21 @@ def normalized_cut(W: Any, labels: Any) -> float:
     if len(codes) != len(affinity.degrees):
         raise InputError(f"there are {len(codes)} labels for {len(affinity.degrees)} nodes")
     return Cut(affinity, codes, codes.max() + 1).value
+
+
+def describe(W: Any, labels: Any, groups: Any = None) -> str:
+    """The clusters' sizes, cut and balance, in a few lines."""
+    sizes = cluster_sizes(labels)
+    lines = [
+        f"{sizes.sum():,} nodes in {len(sizes)} clusters of sizes {', '.join(map(str, sizes))}",
+        f"normalised cut {normalized_cut(W, labels):.3f}",
+    ]
+    if groups is not None:
+        lines.append(
+            f"balance: minimum {min_balance(labels, groups):.3f}, mean {mean_balance(labels, groups):.3f}, "
+            f"population {population_balance(groups):.3f}"
+        )
+    return "\n".join(lines)
 
 
 class Cut:

@@ -57,7 +57,10 @@ def _iterate(products: Products, wanted: int, width: int, settings: Settings) ->
     else:
         guess = lanczos.search(products, excluded, wanted, width, tol, rng)
         start, lowest = guess.vectors, guess.lowest
-        if guess.complete and (ritz := confirm(products, excluded, start, wanted)).excess(wanted, tol).max() <= 1:
+        if (
+            guess.complete
+            and (ritz := confirm(products, excluded, start, wanted)).excess(wanted, tol).max() <= 1
+        ):
             return ritz
     passes = settings.max_iter or DEFAULT_PASSES
     return chebyshev.refine(products, excluded, start, wanted, lowest, tol, passes)
