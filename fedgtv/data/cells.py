@@ -64,7 +64,10 @@ def locate(column: pd.Series, marked: Array) -> str:
 
 def to_text(column: pd.Series) -> pd.Series:
     """The cells as unpadded text, empty where missing. Whole floats lose their ".0", as in a spreadsheet."""
-    text = column.astype("str").fillna("")
+    try:
+        text = column.astype("str").fillna("")
+    except UnicodeDecodeError:
+        raise InputError(f"column {column.name!r} holds binary data; leave it out of features") from None
     if column.dtype.kind == "f":
         return text.str.removesuffix(".0")
     return text.str.strip()
@@ -125,6 +128,8 @@ def _plain_numbers(column: pd.Series, hint: str | None) -> Array | None:
     """The values of a typed column, or of text that needs no interpretation."""
     if column.dtype.kind in "biuf":
         return column.to_numpy(dtype=float, na_value=np.nan)
+    if column.dtype.kind == "m":
+        return (column / pd.Timedelta(days=1)).to_numpy(dtype=float, na_value=np.nan)
     if hint is None:
         return None
     text = to_text(column)
@@ -192,7 +197,7 @@ def sample_of(column: pd.Series) -> pd.Series:
 
 def holds_dates(column: pd.Series) -> bool:
     """Whether most filled cells are written as dates."""
-    if column.dtype.kind in "Mbiuf":
+    if column.dtype.kind in "Mmbiuf":
         return column.dtype.kind == "M"
     sample = sample_of(column)
     return 2 * sample.str.fullmatch(_DATE, case=False).sum() > len(sample)
@@ -200,7 +205,7 @@ def holds_dates(column: pd.Series) -> bool:
 
 def holds_only_text(column: pd.Series) -> bool:
     """Whether no sampled cell is a number, in which case the rest need not be parsed."""
-    if column.dtype.kind in "biuf":
+    if column.dtype.kind in "mbiuf":
         return False
     sample = sample_of(column)
     return len(sample) > 0 and bool(parse_numbers(sample, ".")[1].all())

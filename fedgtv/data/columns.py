@@ -65,9 +65,15 @@ def read_feature(
     values = _numbers(raw, notation, "; correct it, or list the cell in missing or the column in categorical")
     if values is None:
         return _categories(raw, named)
-    if not named and _ID_NAME.fullmatch(name_key(name)) and np.all(values == np.round(values)):
-        raise NotAFeature("it looks like an id; list it in features or categorical to use it")
+    if not named and _looks_like_id(raw, values):
+        raise NotAFeature("it looks like an id or a code; list it in features or categorical to use it")
     return Column(name, "number"), values
+
+
+def _looks_like_id(raw: pd.Series, values: Array) -> bool:
+    if _ID_NAME.fullmatch(name_key(raw.name)):
+        return bool(np.all(values == np.round(values)))
+    return _has_leading_zeros(cells.sample_of(raw))
 
 
 def _numbers(raw: pd.Series, notation: Notation, advice: str) -> Array | None:
@@ -119,7 +125,7 @@ def read_target(raw: pd.Series, notation: Notation, task: str | None) -> tuple[A
 
 
 def _has_leading_zeros(raw: pd.Series) -> bool:
-    return bool(cells.to_text(raw).str.fullmatch("0[0-9]+").any())
+    return raw.dtype.kind == "O" and bool(cells.to_text(raw).str.fullmatch("0[0-9]+").any())
 
 
 def _labels(raw: pd.Series) -> tuple[Array, Array]:

@@ -21,13 +21,14 @@ ENCODINGS = (*UNICODE, "cp1252", "cp1251", "cp932", "cp949", "gb18030")
 SAMPLE_BYTES = 2**20
 SAMPLE_LINES = 200
 SNIFFED_CHARACTERS = 6_000
-COMMENT = rb"(?m)^[#%]+(?:[ \t][^\r\n]*|(?=\r|$))"  # "#7" may be an id
+# A line that starts with "# " or "% ". Without the space, "#7" may be an id.
+COMMENT = rb"[#%](?<![^\r\n].)[#%]*(?:[ \t][^\r\n]*|(?![^\r\n]))"
 
 
 def read_delimited(path: Path, delimiters: str, encoding: str | None, comments: bool) -> pd.DataFrame:
     """Every record as a row of text, indexed by its line. `attrs` holds the delimiter and notes."""
     notes: list[str] = []
-    content = _as_utf8(path, encoding, notes)
+    content = read_text(path, notes, encoding).encode()
     if comments:
         content = re.sub(COMMENT, b"", content)
     try:
@@ -70,20 +71,21 @@ def _width(sample: list[str], delimiter: str) -> int:
     return next((width for width in widths if width >= usual), 0)
 
 
-def _as_utf8(path: Path, stated: str | None, notes: list[str]) -> bytes:
+def read_text(path: Path, notes: list[str], stated: str | None = None) -> str:
+    """The file's text in the `stated` encoding, or in a detected one; a code page gets a note."""
     raw = path.read_bytes()
     encoding = stated or chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=ENCODINGS)["encoding"]
     if encoding is None:
-        raise InputError(f"{path} is not text in a usual encoding; set encoding, or save it as CSV UTF-8")
+        raise InputError(f"{path} is not text in a usual encoding; set encoding, or save it as UTF-8")
     try:
-        text = raw.decode(encoding)
+        text = raw.decode(str(encoding))
     except (UnicodeError, LookupError) as error:
         raise InputError(f"cannot read {path} as {encoding} ({error}); set encoding") from None
     if "\0" in text:
-        raise InputError(f"{path} holds NUL bytes, so it is binary or damaged; save it as CSV UTF-8")
+        raise InputError(f"{path} holds NUL bytes, so it is binary or damaged; save it as UTF-8")
     if not stated and encoding.lower() not in UNICODE:
         notes.append(f"Read {path.name} as {encoding}; set encoding if its letters look wrong.")
-    return unicodedata.normalize("NFC", text.lstrip("\ufeff")).encode()
+    return unicodedata.normalize("NFC", text.lstrip("\ufeff"))
 
 
 def _split(content: bytes, delimiter: str, width: int, path: Path, notes: list[str]) -> pd.DataFrame:

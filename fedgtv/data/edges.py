@@ -11,6 +11,7 @@ from scipy import sparse
 
 from fedgtv.arrays import Array
 from fedgtv.data.cells import locate, parse_numbers, to_numbers
+from fedgtv.data.delimited import SAMPLE_LINES
 from fedgtv.data.files import DELIMITERS, File, as_text, is_parquet, name_key, read_cells
 from fedgtv.data.headers import UNNAMED, below_header, find_header, table_rows
 from fedgtv.data.ids import check_distinct, look_alikes
@@ -72,6 +73,7 @@ def _read_rows(path: File, known: pd.Index | None) -> tuple[pd.DataFrame, list[s
         body = body.loc[:, (body != "").any()]
         if body.shape[1] < 2:
             raise InputError(f"{name} needs two columns, the source and the target of each edge")
+        _refuse_other_formats(body, name)
         if _starts_with_header(body, known, name):
             rows = below_header(rows, line, name)
             notes = rows.attrs["notes"]
@@ -81,6 +83,14 @@ def _read_rows(path: File, known: pd.Index | None) -> tuple[pd.DataFrame, list[s
         raise InputError(f"{name} lists no edge")
     chosen = _choose_columns(rows, name)
     return rows[chosen].set_axis(["source", "target", "weight"][: len(chosen)], axis=1), notes
+
+
+def _refuse_other_formats(body: pd.DataFrame, name: str) -> None:
+    head = body.iloc[:SAMPLE_LINES]
+    if head.shape[1] > 2 and head.iloc[:, 2].str.startswith("{").all():
+        raise InputError(f"{name} holds networkx's edge attributes; write it with write_weighted_edgelist")
+    if head.iloc[:, 0].str.fullmatch(r"\S+ +\S+ +\d+").all() and head.iloc[:, 1].str.isdigit().all():
+        raise InputError(f"{name} has spaces between its cells and decimal commas; use tabs or points")
 
 
 def _is_number(cells: pd.Series) -> Array:

@@ -18,7 +18,7 @@ from fedgtv.data.ids import id_hashes
 from fedgtv.data.rows import Rows
 from fedgtv.data.stacking import ids_of, in_client_order, per_client, stack, stack_test, unpack_dataset
 from fedgtv.data.summaries import summarise
-from fedgtv.data.tables import Attributes, Names, Table
+from fedgtv.data.tables import Attributes, Names, Table, as_list
 from fedgtv.data.targets import check_task
 from fedgtv.errors import InputError, unknown
 
@@ -100,8 +100,8 @@ class FederatedData:
     ) -> "FederatedData":
         """Split a table by its `client` column. docs/data.md gives the rule for each kind of column.
 
-        features: by default, every column that has no other role and is not a date, an id or free text.
-        categorical: features whose numbers are codes. attributes: client-level columns, or a table of clients.
+        features: by default, every column without another role that is not a date, an id or free text.
+        categorical: features whose numbers are codes. attributes: client columns, or a table of clients.
         test_share: the share of each client's rows to hold out: the latest by `time`, or else at random.
         missing: further markers of a missing cell. decimal, day_first: how to read 1,234 and 01/02/2024.
         """
@@ -110,8 +110,7 @@ class FederatedData:
         if decimal not in (None, ".", ","):
             raise unknown("decimal mark", decimal, ".,")
         day_first = None if day_first is None else checks.flag("day_first", day_first)
-        markers = [missing] if isinstance(missing, str | Real) else missing
-        table = Table(df, client, Notation(decimal, day_first, tuple(map(str, markers))))
+        table = Table(df, client, Notation(decimal, day_first, tuple(map(str, as_list(missing)))))
         data = cls(task=task, **table.split(target, features, group, task, categorical, attributes, time))
         return data.hold_out(test_share, seed) if test_share else data
 

@@ -9,7 +9,7 @@ from fedgtv.data.delimited import SAMPLE_LINES
 from fedgtv.errors import InputError
 
 UNNAMED = "Unnamed: "
-_TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe|gesamt", re.IGNORECASE)
+_TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt|average|mean):?", re.IGNORECASE)
 
 
 def find_header(cells: pd.DataFrame) -> int:

@@ -13,7 +13,8 @@ from fedgtv.errors import InputError, some
 
 
 def id_texts(ids: Sequence[Any]) -> pd.Index:
-    return pd.Index([normalize("NFC", str(name).strip()) for name in ids], dtype="str")
+    texts = (str(name).removesuffix(".0") if isinstance(name, float) else str(name) for name in ids)
+    return pd.Index([normalize("NFC", text.strip()) for text in texts], dtype="str")
 
 
 def check_distinct(ids: Sequence[Any], kind: str) -> pd.Index:
@@ -40,7 +41,10 @@ def number_ids(column: pd.Series, kind: str) -> tuple[Array, list[Any]]:
     """(each row's position among the ids, the ids in order of first appearance)."""
     if column.dtype == "str":
         column = column.str.strip()
-    codes, ids = pd.factorize(column)
+    try:
+        codes, ids = pd.factorize(column)
+    except TypeError as error:
+        raise InputError(f"column {column.name!r} must hold one {kind} id a row: {error}") from None
     if (blank := np.append(to_text(pd.Series(ids)) == "", True)[codes]).any():
         raise InputError(f"{locate(column, blank)} is empty, but every row needs its {kind}")
     return codes, ids.tolist()

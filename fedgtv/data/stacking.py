@@ -76,8 +76,9 @@ def ids_of(Xs: Any) -> list[Any]:
 
 def in_client_order(values: Any, ids: list[Any], what: str, *, partial: bool = False) -> Any:
     """One entry per client, from a dict by id or a sequence. With `partial`, absent clients get []."""
-    if isinstance(values, pd.Series) and set(values.index) == set(ids):
-        values = values.to_dict()
+    if isinstance(values, pd.Series):
+        unlabelled = list(range(len(ids))) in (ids, values.index.tolist())
+        values = values.tolist() if unlabelled and set(values.index) != set(ids) else values.to_dict()
     if isinstance(values, Mapping):
         known = set(ids)
         for name in values:

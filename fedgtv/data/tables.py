@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from os import PathLike
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,7 +19,7 @@ from fedgtv.data.columns import (
     read_feature,
     read_target,
 )
-from fedgtv.data.files import File, find_column, read_lines
+from fedgtv.data.files import File, find_column, name_key, read_lines
 from fedgtv.data.ids import check_distinct, id_texts, look_alikes, number_ids
 from fedgtv.data.limits import check_cells
 from fedgtv.data.rows import Rows
@@ -59,8 +60,7 @@ class Table:
         return column
 
     def find_all(self, names: Names | None) -> list[str]:
-        names = [names] if isinstance(names, str) else [] if names is None else names
-        return list(dict.fromkeys(find_column(self.frame, name) for name in names))
+        return list(dict.fromkeys(find_column(self.frame, name) for name in as_list(names)))
 
     def per_client(self, column: pd.Series) -> pd.Series:
         """The one value that each client has in `column`; NaN for a client with none."""
@@ -93,12 +93,10 @@ class Table:
 
     def describe_clients(self, group: str | None, attributes: Attributes | None) -> dict[str, Any]:
         """The `groups` and `attributes` of the clients."""
-        if (isinstance(attributes, str) and not _is_column(self.frame, attributes)) or isinstance(
-            attributes, PathLike | pd.DataFrame
-        ):
-            attributes = self.client_table(attributes)
-        if isinstance(attributes, pd.DataFrame):
-            table = attributes
+        if isinstance(attributes, str) and name_key(attributes) not in map(name_key, self.frame):
+            attributes = Path(attributes) if Path(attributes).suffix else attributes
+        if isinstance(attributes, PathLike | pd.DataFrame):
+            table = self.client_table(attributes)
             values = {name: read_attribute(table[name], self.notation).to_numpy() for name in table}
         else:
             table = pd.DataFrame()
@@ -220,6 +218,11 @@ class Table:
         }
 
 
+def as_list(given: Any) -> list[Any]:
+    """An option that takes nothing, one value or several."""
+    return [] if given is None else list(given) if pd.api.types.is_list_like(given) else [given]
+
+
 def _with_index_columns(frame: pd.DataFrame) -> pd.DataFrame:
     """Make a named index a column, unless it only numbers a file's lines."""
     if frame.columns.has_duplicates:
@@ -228,11 +231,3 @@ def _with_index_columns(frame: pd.DataFrame) -> pd.DataFrame:
         )
     named = [name for name in frame.index.names if name is not None and name not in frame]
     return frame.reset_index(named) if named and frame.index.names[-1] != "line" else frame
-
-
-def _is_column(frame: pd.DataFrame, name: str) -> bool:
-    try:
-        find_column(frame, name)
-    except InputError:
-        return False
-    return True

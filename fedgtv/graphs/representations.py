@@ -95,9 +95,9 @@ class LocalFit(Representation):
 
 @dataclass(frozen=True)
 class Moments(Representation):
-    """The means and standard deviations of features and labels, and the means of their products.
+    """The means and standard deviations of features and labels, and cov(x, y) / std(y).
 
-    Classes count as indicator columns.
+    Classes count as indicator columns. Plain means of products would mostly show a client's class shares.
     """
 
     length: int = LENGTH
@@ -114,11 +114,14 @@ class Moments(Representation):
             entries = weights, np.arange(len(weights)), rows.offsets
             return sparse.csr_array(entries, shape=(rows.n_clients, len(weights))) @ values
 
-        parts = []
-        for values in (X, labels):
+        def describe(values: Array) -> tuple[Array, Array, Array]:
             centre = mean(values)
-            parts += [centre, np.sqrt(mean((values - centre[rows.owner]) ** 2))]
-        parts += [mean(X, shares * column) for column in labels.T]
+            centred = values - centre[rows.owner]
+            return centre, np.sqrt(mean(centred**2)), centred
+
+        (x_mean, x_std, X), (y_mean, y_std, labels) = describe(X), describe(labels)
+        labels /= np.where(y_std > 0, y_std, 1)[rows.owner]
+        parts = [x_mean, x_std, y_mean, y_std, *(mean(X, shares * column) for column in labels.T)]
         return sketch(np.hstack(parts), self.length, schema.seed)
 
 

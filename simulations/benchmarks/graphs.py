@@ -1,4 +1,4 @@
-"""The graph rules: time against the number of clients, and the two-sample test's level and power.
+"""The graph rules: wrong edges, the two-sample test's level and power, and time against size.
 
 python -m simulations.benchmarks.graphs [--clients 10000 100000] [--seeds 5]
 """
@@ -14,14 +14,15 @@ import pandas as pd
 from sklearn.neighbors import NearestNeighbors
 
 from fedgtv.arrays import Array
-from fedgtv.data import FederatedData
-from fedgtv.datasets import clustered_regression
+from fedgtv.data import Encoding, FederatedData
+from fedgtv.datasets import clustered_regression, rotated_digits
 from fedgtv.graphs import Clients, TwoSample
 from fedgtv.graphs.choice import as_representation, as_rule
+from fedgtv.graphs.distributions import MOST_COLUMNS
 from fedgtv.graphs.matrices import quality
 from fedgtv.graphs.neighbours import nearest
 from fedgtv.models.base import Schema, Shard
-from fedgtv.models.linear import Linear
+from fedgtv.models.choice import model_for
 from simulations.tables import print_table
 
 N_FEATURES, N_ROWS, K = 10, 20, 8
@@ -40,8 +41,9 @@ RULES: dict[str, Any] = {
 
 def clients_of(data: FederatedData, representation: str = "gradient") -> Clients:
     """What a rule sees when one node hosts all the clients."""
-    schema = Schema("regression", 0, data.train.X.shape[1:], 0)
-    learner = Linear().prepare(schema)
+    encoding = Encoding.from_summaries([data.summary()])
+    schema = Schema(encoding.task, encoding.n_classes, encoding.feature_shape, 0)
+    learner = model_for(schema).prepare(schema)
     losses = learner.losses(
         Shard(data.train, np.ones(data.n_clients), np.arange(data.n_clients), data.client_ids)
     )
@@ -106,18 +108,16 @@ def rejections(n_rows: int, size_skew: float, seeds: int) -> dict[str, Any]:
     return row
 
 
-def wrong_edges(n_rows: int, seeds: int) -> dict[str, Any]:
+def wrong_edges(title: str, datasets: list[FederatedData]) -> dict[str, Any]:
     cases = {name: (name, "knn") for name in ("gradient", "local_fit", "moments", "kernel_mean")}
-    cases |= {name: ("gradient", RULES[name]) for name in ("divergence, mmd", "divergence, kl")}
-    datasets = [
-        clustered_regression(200, 4, N_FEATURES, n_rows, n_test=0, seed=seed) for seed in range(seeds)
-    ]
-    row: dict[str, Any] = {"Rows a client": n_rows}
+    cases["divergence, mmd"] = "gradient", RULES["divergence, mmd"]
+    if datasets[0].train.X.shape[1] < MOST_COLUMNS:
+        cases["divergence, kl"] = "gradient", RULES["divergence, kl"]
+    row: dict[str, Any] = {"Data": title}
     for name, (representation, rule) in cases.items():
-        graphs = [
-            (as_rule(rule).build(clients_of(data, representation)), data.true_clusters) for data in datasets
-        ]
-        row[name] = np.mean([quality(*graph)["wrong_share"] for graph in graphs])
+        graphs = [as_rule(rule).build(clients_of(data, representation)) for data in datasets]
+        truths = [data.true_clusters for data in datasets]
+        row[name] = f"{np.mean([found['wrong_share'] for found in map(quality, graphs, truths)]):.0%}"
     return row
 
 
@@ -126,7 +126,15 @@ def main() -> None:
     parser.add_argument("--clients", type=int, nargs=2, default=[10_000, 100_000])
     parser.add_argument("--seeds", type=int, default=5)
     options = parser.parse_args()
-    print_table([wrong_edges(n_rows, options.seeds) for n_rows in (5, 20, 100)])
+    seeds = range(options.seeds)
+    datasets = {
+        f"Regression, {n_rows} rows": [
+            clustered_regression(200, 4, N_FEATURES, n_rows, seed=s) for s in seeds
+        ]
+        for n_rows in (5, 20, 100)
+    }
+    datasets["Rotated digits, 24 rows"] = [rotated_digits(seed=seed) for seed in seeds]
+    print_table([wrong_edges(*item) for item in datasets.items()])
     sizes = [(4, 0), (8, 0), (20, 0), (100, 0), (20, 1)]
     print_table([rejections(n_rows, skew, options.seeds) for n_rows, skew in sizes])
     small, large = map(federation, options.clients)

@@ -21,6 +21,7 @@ MATRIX = [[0, 1.5, 2], [1.5, 0, 0.25], [2, 0.25, 0]]
         BODY.replace(",", "\t").replace(".", ","),
         BODY.replace(",", "   "),
         "# An undirected graph, 3 nodes\n% from to weight\n" + BODY.replace(",", " "),
+        "# old line ends\r#\r" + BODY.replace("\n", "\r"),
         "Weight,To,From,label\n1.5,NA,007,a\n0.25,Süd,NA,b\n2,007,Süd,c\n",
         "school a,school b,similarity\n" + BODY,
     ],
@@ -30,12 +31,16 @@ def test_every_spelling_gives_the_same_graph(write, text):
     assert (ids, matrix.toarray().tolist()) == (["007", "NA", "Süd"], MATRIX)
 
 
+def test_a_hash_within_an_id_starts_no_comment(write):
+    assert read_edges(write("from,to\n#1,room # 2\n")).node_ids == ["#1", "room # 2"]
+
+
 def test_excel_and_parquet(tmp_path):
     frame = pd.DataFrame({"source": [1, 2, 3], "target": [2, 3, 1], "weight": [1.5, 0.25, 2]})
     frame.to_excel(tmp_path / "edges.xlsx", index=False)
     frame.to_parquet(tmp_path / "edges.parquet")
     for name in ("edges.xlsx", "edges.parquet"):
-        assert read_edges(tmp_path / name, [1, 2, 3]).matrix.toarray().tolist() == MATRIX
+        assert read_edges(tmp_path / name, [1, 2.0, "3"]).matrix.toarray().tolist() == MATRIX
         assert read_edges(tmp_path / name).node_ids == ["1", "2", "3"]
 
 
@@ -76,6 +81,8 @@ def test_doubtful_ids_get_a_warning(write, text, note):
         (EDGES.replace("weight", "km"), None, "'km' .* may or may not be a weight"),
         ("a,b\nc,d\n", None, "could be a header or an edge"),
         ("1,2\n2,3,4\n3,4,5\n", None, "is a weight missing"),
+        ("0 1 {'weight': 2}\n1 2 {'weight': 3}\n", None, "write_weighted_edgelist"),
+        ("1 2 0,5\n2 3 1,5\n", None, "decimal commas"),
         ("source,target\n", None, "lists no edge"),
         ("1\n2\n", None, "needs two columns"),
     ],

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -24,6 +25,13 @@ def test_dicts_are_matched_by_id_and_a_client_may_have_no_rows():
         [2, 0, 1],
         [0, 0, 1],
     )
+
+
+def test_a_series_is_matched_by_its_labels_if_it_has_any():
+    for groups in (pd.Series(list("wuv"), [7, "b", "none"]), pd.Series(list("uvw"))):
+        assert FederatedData.from_arrays(XS, YS, groups).groups.tolist() == list("uvw")
+    with pytest.raises(InputError, match="did you mean 'b'"):
+        FederatedData.from_arrays(XS, YS, pd.Series(list("wuv"), [7, "B", "none"]))
 
 
 def test_a_stacked_array_is_a_list_of_clients():

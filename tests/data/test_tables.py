@@ -33,6 +33,17 @@ def test_codes_become_categories_on_request():
     assert kinds(split(table(zip=[10, 20, 30] * 4), categorical="zip"))["zip"] == "category"
 
 
+def test_numbers_with_leading_zeros_are_codes_unless_listed():
+    frame = table(zip=["00120", "33100"] * 6)
+    assert "'zip': it looks like an id or a code" in split(frame).notes[0]
+    assert split(frame, features="zip").train.X[0, 0] == 120
+    assert split(frame, categorical="zip").layout.columns[1].levels == ("00120", "33100")
+
+
+def test_durations_count_in_days():
+    assert set(split(table(x=pd.Timedelta(hours=36))).train.X.ravel()) == {1.5}
+
+
 def test_the_users_markers_are_missing_cells():
     data = split(table(x=[-999, 1] * 6, z=["refused", "2"] * 6), missing=[-999, "refused"])
     np.testing.assert_array_equal(data.train.X, [[np.nan, np.nan]] * 6 + [[1, 2]] * 6)
@@ -93,6 +104,10 @@ def test_the_users_frame_is_left_as_it_was():
         (table(), {"group": "x"}, "differs from the earlier '0.0' of client 'a'"),
         (table(g=["u", None] * 6), {"group": "g"}, "no group for the clients 'b'"),
         (table(), {"attributes": pd.DataFrame({"c": ["a"], "z": [1]})}, "no row for the clients 'b'"),
+        (table(lat=1), {"attributes": "latt"}, "did you mean 'lat'"),
+        (table(), {"features": 3}, "unknown column 3"),
+        (table(x=b"\xff"), {}, "'x' holds binary data"),
+        (table(c=[[1]] * 12), {}, "one client id a row"),
         (table(y=np.nan), {}, "missing in every row"),
         (table(y=["u", "v"] * 6), {"task": "regression"}, "'u' in column 'y', row 0, is not a number"),
         (table(), {"task": "regresion"}, "did you mean 'regression'"),

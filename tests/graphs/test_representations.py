@@ -9,9 +9,10 @@ from sklearn.metrics.pairwise import rbf_kernel
 from fedgtv.data import FederatedData
 from fedgtv.datasets import clustered_regression, rotated_digits
 from fedgtv.errors import InputError
-from fedgtv.graphs import KernelMean, LocalFit
+from fedgtv.graphs import KernelMean, LocalFit, Nearest
 from fedgtv.graphs.choice import REPRESENTATIONS
 from fedgtv.graphs.distributions import _traces
+from fedgtv.graphs.matrices import quality
 from fedgtv.graphs.representations import sketch
 
 DATA = clustered_regression(6, 2, 3, 12, size_skew=0.5, feature_shift=1.0)
@@ -36,8 +37,17 @@ def test_local_fit_is_ridge_regression(clients_of):
 
 
 def test_moments(clients_of):
-    expected = each_client(lambda X, y: np.r_[X.mean(0), X.std(0), y.mean(), y.std(), y @ X / len(y)])
+    def moments(X, y):
+        return np.r_[X.mean(0), X.std(0), y.mean(), y.std(), np.cov(y, X.T, ddof=0)[0, 1:] / y.std()]
+
+    expected = each_client(moments)
     np.testing.assert_allclose(clients_of(DATA).represent("moments"), expected)
+
+
+@pytest.mark.parametrize("name", ["moments", "local_fit"])
+def test_rotations_are_told_apart_from_24_images(clients_of, name):
+    data = rotated_digits(n_test=0)
+    assert quality(Nearest().build(clients_of(data, name)), data.true_clusters)["wrong_share"] < 0.05
 
 
 def test_kernel_means_multiply_to_the_mean_gaussian_kernel(clients_of):
