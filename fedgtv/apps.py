@@ -1,5 +1,8 @@
 """The Flower apps of every runtime, and how they find a scenario and its data under `flwr run`."""
 
+import sys
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -7,37 +10,78 @@ import numpy as np
 
 from fedgtv.checkpoints import Checkpoints
 from fedgtv.conducting import conduct
+from fedgtv.data import FederatedData
+from fedgtv.errors import InputError
 from fedgtv.federation.apps import Config, make_client_app, make_server_app
 from fedgtv.federation.coordinator import Federation
+from fedgtv.federation.discovery import discover
 from fedgtv.federation.ledger import Ledger
 from fedgtv.federation.node import Node
 from fedgtv.options import Options, Plan
 from fedgtv.scenario import Scenario
 
-
-def _load_node(run_config: Config, node_config: Config) -> Node:
-    scenario = Scenario.read(run_config["scenario"])
-    with scenario.importing():
-        plan = Plan(Options.of(scenario.options))
-    data, index = scenario.load_data(), int(node_config["partition-id"])
-    return Node(
-        plan,
-        data,
-        index,
-        np.array_split(np.arange(data.n_clients), int(node_config["num-partitions"]))[index],
-    )
+REPORT_EVERY = 50  # round trips between two lines of the log, within a phase
 
 
-def _run_scenario(grid: Any, run_config: Config) -> None:
-    scenario = Scenario.read(run_config["scenario"])
-    with scenario.importing():
-        plan = Plan(Options.of(scenario.options))
-        federation = Federation(grid, Ledger(Checkpoints()), plan.options.timeout)
-        fingerprint = federation.discover(int(run_config["nodes"]))
-        conduct(
-            federation, plan, lambda: fingerprint, scenario, Path(run_config["out"]), run_config["resume"]
-        )
+def client_app_in(folder: Path) -> Any:
+    """The `ClientApp` of the Flower app in `folder`, where a relative `scenario` of the run config starts."""
+    return make_client_app(partial(_load_node, folder))
 
 
-client_app = make_client_app(_load_node)
-server_app = make_server_app(_run_scenario)
+def server_app_in(folder: Path) -> Any:
+    """The `ServerApp` of the Flower app in `folder`."""
+    return make_server_app(partial(_run_scenario, folder))
+
+
+@cache
+def _read(path: Path) -> tuple[Scenario, Plan]:
+    scenario = Scenario.read(path)
+    sys.path.insert(0, str(scenario.folder))  # for good, since Flower gives each run its own processes
+    return scenario, Plan(Options.of(scenario.options))
+
+
+@cache
+def _load_data(path: Path, own: str | None) -> FederatedData:
+    """The scenario's data, or a node's from its `own` path. The nodes of a Ray worker share one copy."""
+    scenario = _read(path)[0]
+    if own is None:
+        return scenario.load_data()
+    table = scenario.data or {}
+    # In a list, a file without a client column is one client, as it would be in a folder.
+    alone = "name" not in table and "client" not in table and Path(own).expanduser().is_file()
+    return replace(scenario, data={**table, "path": [own] if alone else own}).load_data()
+
+
+def _load_node(folder: Path, run_config: Config, node_config: Config) -> Node:
+    path, index = folder / run_config["scenario"], int(node_config.get("partition-id", 0))
+    plan, count = _read(path)[1], int(node_config.get("num-partitions", 0))
+    if "data" in node_config:
+        return Node(plan, _load_data(path, str(node_config["data"])), index, None)
+    if "partition-id" not in node_config or not 0 <= index < count:
+        raise InputError("a node's config needs `data`, or else a `partition-id` below its `num-partitions`")
+    data = _load_data(path, None)
+    return Node(plan, data, index, np.array_split(np.arange(data.n_clients), count)[index])
+
+
+def _run_scenario(folder: Path, grid: Any, run_config: Config) -> None:
+    scenario, plan = _read(folder / run_config["scenario"])
+    out = Path(run_config["out"]).expanduser().resolve()
+    federation = Federation(grid, Ledger(Checkpoints(), _Log()), plan.options.timeout)
+    fingerprint = partial(discover, federation, int(run_config["nodes"]))
+    run = conduct(federation, plan, fingerprint, scenario, out, run_config["resume"])
+    print(run, *run.summary["notes"], f"Saved in {out}", sep="\n", flush=True)
+
+
+class _Log:
+    """Prints progress, which Flower streams to whoever started the run."""
+
+    phase = ""
+
+    def __call__(self, phase: str, rounds: int, residual: float) -> None:
+        if phase != self.phase or rounds % REPORT_EVERY == 0:
+            figure = "" if np.isnan(residual) else f", residual {residual:.1e}"
+            print(f"round {rounds:,}: {phase}{figure}", flush=True)
+        self.phase = phase
+
+
+client_app, server_app = client_app_in(Path()), server_app_in(Path())

@@ -1,20 +1,26 @@
 """The coordinator's whole job on any runtime: claim the folder, run the pipeline, save the run."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from fedgtv.checkpoints import Checkpoints
 from fedgtv.descriptions import describe_options
 from fedgtv.federation.coordinator import Federation
+from fedgtv.fingerprints import fingerprint_options
+from fedgtv.models.base import Model
 from fedgtv.models.choice import describe_model, model_for
-from fedgtv.options import Plan
+from fedgtv.options import Options, Plan
 from fedgtv.pipeline.main import coordinate
+from fedgtv.results import Results
 from fedgtv.run import Run
 from fedgtv.scenario import Scenario
+from fedgtv.storage import SUMMARY
 from fedgtv.storage.claim import claim, drop_checkpoints, forget_if_unstarted, open_checkpoints
+from fedgtv.storage.reading import read_run
 from fedgtv.storage.writing import write_run
+
+Finished = tuple[Results, Model, dict[str, Any]]
 
 
 def conduct(
@@ -25,23 +31,43 @@ def conduct(
     out: Path | None = None,
     resume: bool = False,
 ) -> Run:
-    options: dict[str, Any] = describe_options(plan.options)
-    with claim(out, resume) if out else nullcontext():
-        if out:
-            folder = open_checkpoints(out, fingerprint(), options)
-            federation.ledger.checkpoints = Checkpoints(folder, plan.options.checkpoint_seconds)
-        try:
-            results = coordinate(federation, plan)
-        except Exception:
-            if out:
+    """`fingerprint` gives a digest of the data. It is called only with `out`, once that is claimed."""
+    if out is None:
+        return Run(*_train(federation, plan, scenario), plan)
+    with claim(out, resume):
+        identity = describe_options(plan.options), fingerprint_options(plan.options)
+        folder = open_checkpoints(out, fingerprint(), *identity)
+        federation.ledger.checkpoints = Checkpoints(folder, plan.options.checkpoint_seconds)
+        finished = read_run(out, plan.model, trust=False) if (out / SUMMARY).exists() else None
+        if finished is None or _asks_for_more(plan.options, finished):
+            try:
+                finished = _train(federation, plan, scenario)
+            except Exception:
                 forget_if_unstarted(out)
-            raise
-        model = plan.model or model_for(results.schema)
-        if scenario and describe_model(model) is None:
-            results.summary["scenario_folder"] = str(scenario.folder)
-        resolved = options | ({"data": scenario.data} if scenario and scenario.data else {})
-        if out:
-            write_run(out, results, model, resolved)
-            if results.summary["converged"]:
-                drop_checkpoints(out)
-    return Run(results, model, resolved, plan)
+                raise
+            write_run(out, *finished)
+        if finished[0].summary["converged"] and not finished[0].summary["lost_clients"]:
+            drop_checkpoints(out)
+    return Run(*finished, plan)
+
+
+def _train(federation: Federation, plan: Plan, scenario: Scenario | None) -> Finished:
+    options = describe_options(plan.options)
+    results = coordinate(federation, plan)
+    results.summary["notes"] += federation.losses
+    model = plan.model or model_for(results.schema, results.summary["ridge"])
+    if scenario and describe_model(model) is None:
+        results.summary["scenario_folder"] = str(scenario.folder)
+    return results, model, options | ({"data": scenario.data} if scenario and scenario.data else {})
+
+
+def _asks_for_more(options: Options, finished: Finished) -> bool:
+    """Whether resuming could improve on a finished run: by lost clients, a lower `tol` or more rounds."""
+    results, _, before = finished
+    if results.summary["lost_clients"]:
+        return True
+    if results.summary["converged"]:
+        return options.tol < before["tol"]
+    if options.max_rounds is None:
+        return "max_rounds" in before
+    return options.max_rounds > results.summary["rounds"]

@@ -6,6 +6,7 @@ from typing import Any
 
 import typer
 
+from fedgtv.cli.new import new
 from fedgtv.cli.predict import predict
 from fedgtv.cli.run import run
 from fedgtv.errors import InputError, RunError
@@ -17,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (run, predict):
+for command in (run, predict, new):
     app.command()(command)
 
 

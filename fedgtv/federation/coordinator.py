@@ -2,8 +2,8 @@
 
 import time
 import warnings
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,10 @@ from fedgtv.arrays import Array
 from fedgtv.errors import FedGTVWarning, InputError, RunError, some
 from fedgtv.federation import messages
 from fedgtv.federation.ledger import Ledger
-from fedgtv.federation.messages import Payload
+from fedgtv.federation.messages import AFTER, BEFORE, MALFORMED, Payload
 from fedgtv.federation.roster import Roster
 
-POLL_SECONDS = 0.05
+SHORTEST_PAUSE, LONGEST_PAUSE = 0.005, 0.25
 Shapes = Mapping[str, tuple[int, ...]]
 
 
@@ -32,47 +32,48 @@ class Federation:
         self.grid, self.ledger, self.timeout = grid, ledger, timeout
         self.members: dict[int, Array] = {}
         self.lost = np.empty(0, int)
+        self.losses: list[str] = []
+        """For each lost node, a sentence that names its clients and the cause."""
         self.wire_bytes = 0
         """The size of the last round trip."""
+        self._before: defaultdict[int, list[Payload]] = defaultdict(list)
+        self._after: list[str] = []
+        self._foreseen: dict[str, dict[int, Payload]] = {}
 
     def seat(self, roster: Roster, members: dict[int, Array], movable: bool) -> None:
         self.roster, self.members, self.movable = roster, members, movable
 
-    def discover(self, n_nodes: int) -> str:
-        """Wait for the nodes, learn which clients they hold, and return a fingerprint of their data."""
-        deadline = time.monotonic() + self.timeout
-        while len(nodes := list(self.grid.get_node_ids())) < n_nodes:
-            if time.monotonic() > deadline:
-                raise RunError(
-                    f"only {len(nodes)} of {n_nodes} nodes connected within {self.timeout:g} seconds"
-                )
-            time.sleep(POLL_SECONDS)
-        replies, faults = self._exchange("describe", {node: {} for node in nodes})
-        if faults:
-            raise RunError(f"a node failed before the run began: {next(iter(faults.values()))}")
-        # Node ids are random, so the order of clients follows what the nodes say of themselves.
-        nodes.sort(key=lambda node: (replies[node]["index"], str(replies[node]["roster"]["ids"][:1])))
-        parts = [replies[node]["roster"] for node in nodes]
-        roster = Roster.joined(parts)
-        blocks = np.split(np.arange(len(roster.ids)), np.cumsum([len(part["ids"]) for part in parts])[:-1])
-        members = {node: block for node, block in zip(nodes, blocks, strict=True) if len(block)}
-        self.seat(roster, members, all(reply["movable"] for reply in replies.values()))
-        return " ".join(dict.fromkeys(replies[node]["fingerprint"] for node in nodes))
+    def tell(self, operation: str, request: Callable[[int], Payload]) -> None:
+        """Have every live node do something that needs no reply, just before what it is asked next."""
+        self._foreseen = {}
+        for node in self.members:
+            self._before[node].append({"operation": operation, **request(node)})
+
+    def foresee(self, operation: str) -> None:
+        """End the next round trip with an operation without arguments, so that asking for it is free."""
+        self._after.append(operation)
 
     def ask(
         self,
         operation: str,
         request: Callable[[int], Payload],
         shapes: Callable[[int], Shapes] = lambda node: {},
+        sound: Callable[[int, Payload], bool] = lambda node, reply: True,
     ) -> dict[int, Payload]:
         """One round trip with every live node. A node whose reply is missing or unsound is lost for good.
 
         `shapes(node)` names the arrays that the reply must hold; -1 stands for any length.
         """
-        replies, faults = self._exchange(operation, {node: request(node) for node in self.members})
-        for node, reply in replies.items():
-            if flaw := _flaw(reply, shapes(node)):
+        faults: dict[int, str] = {}
+        if operation in self._foreseen:
+            replies, self.wire_bytes = self._foreseen.pop(operation), 0
+        else:
+            replies, faults = self.exchange(operation, {node: request(node) for node in self.members})
+        for node in [node for node in self.members if node not in faults]:
+            if flaw := _flaw(replies[node], shapes(node)):
                 faults[node] = flaw
+            elif not sound(node, replies[node]):
+                faults[node] = "its reply is malformed"
         for node, reason in faults.items():
             self.lose(node, reason)
         return {node: replies[node] for node in self.members}
@@ -80,7 +81,7 @@ class Federation:
     def gather(
         self, operation: str, each: Mapping[str, Array], shapes: Shapes, sent_bytes: int = 0, **common: Any
     ) -> dict[str, Array]:
-        """Send every node its clients' rows of `each`, and stack the answers, whose row `shapes` are given."""
+        """Send every node its clients' rows of `each`, and stack the answers, whose rows have `shapes`."""
         replies = self.ask(
             operation, lambda node: {**common, **self.rows_for(node, each)}, self.per_client(shapes)
         )
@@ -111,51 +112,75 @@ class Federation:
     def lose(self, node: int, reason: str) -> None:
         clients = self.members.pop(node)
         self.lost = np.union1d(self.lost, clients)
-        report = f"lost the node of client {some(self.roster.ids[client] for client in clients)}: {reason}"
+        # Keep the checkpoints of the whole federation, from which it can resume once the node is back.
+        self.ledger.checkpoints.folder = None
+        whose = f"the node of client {some(self.roster.ids[client] for client in clients)}"
         if not self.members:
-            raise RunError(f"no node is left; {report}")
-        warnings.warn(f"{report}; the others go on", FedGTVWarning, stacklevel=2)
+            raise RunError(f"no node is left; lost {whose}: {reason}")
+        self.losses.append(f"Lost {whose} after round {len(self.ledger):,}: {reason}.")
+        warnings.warn(f"lost {whose}: {reason}; the others go on", FedGTVWarning, stacklevel=2)
 
-    def _exchange(
+    def exchange(
         self, operation: str, requests: dict[int, Payload]
     ) -> tuple[dict[int, Payload], dict[int, str]]:
-        outgoing = [
-            Message(messages.pack({"operation": operation, **request}), node, "train")
-            for node, request in requests.items()
-        ]
-        self.wire_bytes = sum(messages.size(message.content) for message in outgoing)
-        # An error reply does not say which node it is from, so replies are matched by message id.
-        waiting = dict(zip(self.grid.push_messages(outgoing), requests, strict=True))
-        del outgoing
+        """The nodes' replies, unchecked, and for each node without one the reason."""
+        after, self._after, self.wire_bytes = self._after, [], 0
+        waiting, faults = self._push(operation, requests, after)
         replies: dict[int, Payload] = {}
-        faults: dict[int, str] = {}
-        deadline = time.monotonic() + self.timeout
-        while True:
+        for _ in polls(self.timeout):
             for message in self.grid.pull_messages(list(waiting)):
-                node = waiting.pop(message.metadata.reply_to_message_id)
-                if isinstance(content := self._open(message), str):
+                # An error reply does not say which node it is from, so replies are matched by message id.
+                if (node := waiting.pop(message.metadata.reply_to_message_id, None)) is None:
+                    continue
+                if isinstance(content := self._open(message, after), str):
                     faults[node] = content
                 else:
                     replies[node] = content
-            if not waiting or time.monotonic() > deadline:
-                silent = dict.fromkeys(waiting.values(), f"no reply within {self.timeout:g} seconds")
-                return replies, faults | silent
-            time.sleep(POLL_SECONDS)
+            if not waiting:
+                break
+        self._foreseen = {name: {n: reply[AFTER][name] for n, reply in replies.items()} for name in after}
+        return replies, faults | dict.fromkeys(waiting.values(), f"no reply within {self.timeout:g} seconds")
 
-    def _open(self, message: Message) -> Payload | str:
+    def _push(
+        self, operation: str, requests: dict[int, Payload], after: list[str]
+    ) -> tuple[dict[str, int], dict[int, str]]:
+        """The node of each message that Flower took, and the nodes whose messages it refused."""
+        outgoing = {}
+        for node, request in requests.items():
+            riders = {BEFORE: self._before.pop(node, None), AFTER: after}
+            riders = {key: rider for key, rider in riders.items() if rider}
+            content = messages.pack({"operation": operation, **request, **riders})
+            self.wire_bytes += messages.size(content)
+            outgoing[node] = Message(content, node, "train")
+        taken = set(self.grid.push_messages(list(outgoing.values())))
+        ids = {node: message.metadata.message_id for node, message in outgoing.items()}
+        refused = {node: "Flower refused the message to it" for node in ids if ids[node] not in taken}
+        return {ids[node]: node for node in ids if node not in refused}, refused
+
+    def _open(self, message: Message, after: list[str]) -> Payload | str:
         """The reply's payload, or what is wrong with it."""
         if message.has_error():
-            return str(message.error.reason)
+            return " ".join(str(message.error.reason).split()).removesuffix(".")
         try:
-            payload = dict(messages.unpack(message.content))
-        except (AttributeError, KeyError, IndexError, TypeError, ValueError):
+            payload = {**messages.unpack(message.content)}
+            stops = payload.keys() & {"refusal", "failure"}
+            if after and not stops:
+                payload[AFTER] = {name: {**payload[AFTER][name]} for name in after}
+        except MALFORMED:
             return "its reply is malformed"
-        if "refusal" in payload:
-            raise InputError(payload["refusal"])
-        if "failure" in payload:
-            raise RunError(f"a node raised an exception:\n{payload['failure']}")
+        if stops:
+            raise InputError(payload["refusal"]) if "refusal" in stops else RunError(payload["failure"])
         self.wire_bytes += messages.size(message.content)
         return payload
+
+
+def polls(timeout: float) -> Iterator[None]:
+    """Yield at once, and then after ever longer pauses until `timeout` seconds have passed."""
+    began = time.monotonic()
+    yield
+    while (waited := time.monotonic() - began) < timeout:
+        time.sleep(min(max(waited / 20, SHORTEST_PAUSE), LONGEST_PAUSE))
+        yield
 
 
 def _flaw(reply: Payload, shapes: Shapes) -> str | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from typing import Any
+from zlib import crc32
 
 import numpy as np
 import pandas as pd
@@ -24,6 +25,11 @@ class Ledger:
 
     def __len__(self) -> int:
         return len(self._phases)
+
+    @property
+    def position(self) -> str:
+        """Where the run stands. A run is deterministic, so the phases of its rounds so far tell."""
+        return f"{len(self)}-{crc32(' '.join(self._phases).encode()):08x}"
 
     def record(self, client_bytes: float, wire_bytes: float, residual: float = np.nan) -> None:
         self._phases.append(self.phase)
@@ -57,8 +63,7 @@ class Ledger:
 
     def repeat(self, name: str, state: Tree, advance: Callable[[Tree], Tree]) -> Tree:
         """Apply `advance` until the state says "done", with checkpoints on the way."""
-        # A run is deterministic, so the rounds before a stage identify it.
-        name = f"{len(self)}-{name}"
+        name = f"{self.position}-{name}"
         if saved := self.checkpoints.load(name):
             state = self.rewind_to(saved)
         while not state.get("done"):

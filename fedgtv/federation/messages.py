@@ -8,6 +8,9 @@ from fedgtv import packing
 
 Payload = dict[str, Any]
 RECORD = "fedgtv"
+BEFORE, AFTER = "$before", "$after"  # further operations that ride with a request, to save round trips
+MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
+"""What reading a payload raises if it is not what it should be."""
 
 
 def pack(payload: Payload) -> RecordDict:
@@ -17,10 +20,10 @@ def pack(payload: Payload) -> RecordDict:
     )
 
 
-def unpack(content: RecordDict) -> Payload:
+def unpack(content: RecordDict, writable: bool = False) -> Payload:
     record: Any = content[RECORD]
     text, *buffers = record["parts"]
-    return packing.join(text.decode(), buffers)
+    return packing.join(text.decode(), list(map(bytearray, buffers)) if writable else buffers)
 
 
 def size(content: RecordDict) -> int:

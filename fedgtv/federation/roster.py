@@ -47,8 +47,9 @@ class Roster:
 
     @classmethod
     def joined(cls, parts: list[Payload]) -> "Roster":
-        ids = [client for part in parts for client in part["ids"]]
-        if repeated := [client for client, count in Counter(ids).items() if count > 1]:
+        """The clients of all parts, in order. JSON has turned any tuple among the ids into a list."""
+        ids = [tuple(name) if isinstance(name, list) else name for part in parts for name in part["ids"]]
+        if repeated := [client for client, count in Counter(map(str, ids)).items() if count > 1]:
             raise InputError(
                 f"more than one node holds client {some(repeated)}; give every client its own id"
             )

@@ -16,7 +16,7 @@ from fedgtv.storage.writing import FILES
 
 CHECKPOINTS = "checkpoints"
 IDENTITY = "identity.json"
-MAY_CHANGE = ("max_rounds", "tol")
+MAY_CHANGE = ("max_rounds", "tol", "timeout", "checkpoint_seconds")
 
 
 @contextmanager
@@ -35,28 +35,44 @@ def claim(folder: Path, resume: bool = False) -> Iterator[None]:
         yield
 
 
-def open_checkpoints(folder: Path, fingerprint: str, options: dict[str, Any]) -> Path:
-    """The folder for checkpoints, after making sure that any in it belong to this data and these options."""
-    checkpoints = folder / CHECKPOINTS
-    checkpoints.mkdir(exist_ok=True)
+def open_checkpoints(folder: Path, data: str, options: dict[str, Any], contents: dict[str, str]) -> Path:
+    """The folder for checkpoints, after making sure that any in it belong to this data and these options.
+
+    data, contents: digests of the data, and of the files and code behind each option.
+    """
+    path = folder / CHECKPOINTS / IDENTITY
     options = {key: value for key, value in options.items() if key not in MAY_CHANGE}
-    identity = json.loads(
-        json.dumps({"format_version": FORMAT_VERSION, "data": fingerprint, "options": options})
+    text = json.dumps(
+        {"format_version": FORMAT_VERSION, "data": data, "options": options, "contents": contents}
     )
-    if (checkpoints / IDENTITY).exists() and (_has_progress(folder) or (folder / SUMMARY).exists()):
-        before = json.loads((checkpoints / IDENTITY).read_bytes())
-        if before["format_version"] > FORMAT_VERSION:
-            raise InputError(f"cannot resume {folder}: a newer fedgtv wrote it")
-        if before["data"] != fingerprint:
-            raise InputError(f"cannot resume {folder}: the data have changed")
-        old, new = before["options"], identity["options"]
-        if differing := sorted(key for key in old | new if old.get(key) != new.get(key)):
-            raise InputError(
-                f"cannot resume {folder}: {some(differing)} changed; only max_rounds and tol may"
-            )
-    with replacing(checkpoints / IDENTITY) as path:
-        path.write_text(json.dumps(identity), "utf-8")
-    return checkpoints
+    if path.exists() and (_has_progress(folder) or (folder / SUMMARY).exists()):
+        try:
+            change = _change(json.loads(path.read_bytes()), json.loads(text))
+        except (KeyError, TypeError, UnicodeError, json.JSONDecodeError):
+            change = f"{path} is damaged"
+        if change:
+            raise InputError(f"cannot resume {folder}: {change}")
+    else:
+        with replacing(path) as partial:
+            path.parent.mkdir(exist_ok=True)
+            partial.write_text(text, "utf-8")
+    return path.parent
+
+
+def _change(before: dict[str, Any], now: dict[str, Any]) -> str | None:
+    def differing(part: str) -> list[str]:
+        old, new = before[part], now[part]
+        return sorted(key for key in old | new if old.get(key) != new.get(key))
+
+    if before["format_version"] > FORMAT_VERSION:
+        return "a newer fedgtv wrote it"
+    if before["data"] != now["data"]:
+        return "the data have changed"
+    if names := differing("options"):
+        return f"{some(names)} changed; only {', '.join(MAY_CHANGE)} may"
+    if names := differing("contents"):
+        return f"the file or code behind {some(names)} has changed"
+    return None
 
 
 def drop_checkpoints(folder: Path) -> None:

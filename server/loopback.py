@@ -1,0 +1,149 @@
+"""A private Flower federation on 127.0.0.1: a SuperLink with SuperNodes, or with the Ray engine."""
+
+import json
+import os
+import socket
+import sysconfig
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import tomli_w
+
+from fedgtv.errors import RunError
+from fedgtv.federation import OFFLINE
+from server.processes import PAUSE, Family
+
+HOST = "127.0.0.1"
+CONNECTION = "loopback"
+PATIENCE = 300  # seconds for a server to start, or for a short command to end
+REPOSITORY = Path(__file__).parents[1]
+
+
+@contextmanager
+def loopback() -> Iterator["Loopback"]:
+    """On leaving, every process that was started has ended and Flower's and Ray's files are gone."""
+    with TemporaryDirectory(prefix="fedgtv-") as home, ExitStack() as endings:
+        yield Loopback(Path(home), endings)
+
+
+class Loopback:
+    link: Family
+
+    def __init__(self, home: Path, endings: ExitStack) -> None:
+        self.home, self._endings = home, endings
+        self.families: list[Family] = []
+        self.port = _free_port()
+        self.environment = {
+            "OMP_NUM_THREADS": "1",  # the nodes share this machine's cores
+            **os.environ,
+            **OFFLINE,
+            "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)]),
+            "FLWR_HOME": str(home / "flwr"),
+            "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.2",  # by default a message waits up to 1 s
+            "NO_PROXY": HOST,
+            "no_proxy": HOST,
+            "PYTHONUNBUFFERED": "1",
+        }
+
+    def start_superlink(self, *flags: Any, authority: Path | None = None) -> None:
+        """With `authority`, a CA certificate, connections use TLS, for which `flags` give the other files."""
+        trust = {"root-certificates": str(authority)} if authority else {"insecure": True}
+        connections = {"default": CONNECTION, CONNECTION: {"address": f"{HOST}:{self.port}", **trust}}
+        self._write("flwr/config.toml", {"superlink": connections})
+        security = ["--ssl-ca-certfile", authority] if authority else ["--insecure"]
+        self.link = self._start("flower-superlink", "--host", HOST, "--port", self.port, *security, *flags)
+        self._wait(lambda: _listens(self.port), PATIENCE)
+
+    def start_ray_engine(self) -> None:
+        # Ray asks cloud metadata addresses where it is, unless the home folder has this file.
+        (self.home / "ray_bootstrap_config.yaml").write_text("{}")
+        self.environment |= {
+            "HOME": str(self.home),
+            "RAY_TMPDIR": str(self.home),
+            "RAY_ADDRESS": "local",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps Ray on loopback, on Linux too
+        }
+        self.start_superlink("--simulation")
+
+    def start_supernode(self, config: dict[str, Any], *flags: Any) -> Family:
+        """`flags` are those for TLS and authentication, if any."""
+        file = self._write(f"node-{len(self.families)}.toml", config)
+        place = "--superlink", f"{HOST}:{self.port}", "--host", HOST, "--port", _free_port()
+        # Each installs the app's bundle, as it would on a machine of its own.
+        own = {"FLWR_HOME": str(file.with_suffix(""))}
+        return self._start(
+            "flower-supernode", *place, "--node-config", file, *(flags or ["--insecure"]), **own
+        )
+
+    def flwr(self, *arguments: Any) -> dict[str, Any]:
+        """The answer of a short `flwr` command."""
+        command = self._start("flwr", *arguments, "--format", "json")
+        self._wait(lambda: command.head.poll() is not None, PATIENCE)
+        text = command.log.read_text() if command.log else ""
+        answer = json.loads(text[text.index("{") :]) if "{" in text else {"error-message": text}
+        if not answer.get("success"):
+            raise RunError(f"flwr {arguments[0]} failed: {answer['error-message']}")
+        return answer
+
+    def run(
+        self, app: Path, config: dict[str, Any], *flags: Any, meanwhile: Callable[[], None] = lambda: None
+    ) -> None:
+        """`flwr run` to its end, with its log on the terminal; a `RunError` if the run failed."""
+        settings = ["--run-config", self._write("run.toml", config)] if config else []
+        command = self._start("flwr", "run", app, CONNECTION, "--stream", *settings, *flags, shown=True)
+        self._wait(lambda: meanwhile() or command.head.poll() is not None)
+        if command.head.returncode:
+            raise RunError(f"flwr run exited with {command.head.returncode}")
+        # It exits with 0 even if the ServerApp raised.
+        latest = max(self.flwr("list", CONNECTION)["runs"], key=lambda run: run["pending-at"])
+        if latest["status"] != "finished:completed":
+            raise RunError(f"the run's status is {latest['status']}: {latest['status-details']}")
+
+    def _start(self, *command: Any, shown: bool = False, **environment: str) -> Family:
+        log = None if shown else self.home / f"{len(self.families)}-{command[0]}.log"
+        family = Family(list(command), log, env=self.environment | environment)
+        self._endings.callback(family.kill)
+        self.families.append(family)
+        return family
+
+    def _wait(self, done: Callable[[], Any], seconds: float = float("inf")) -> None:
+        """Without `seconds` the wait is a run's, which the scenario's `timeout` bounds."""
+        deadline = time.monotonic() + seconds
+        while not done():
+            for family in self.families:
+                family.track()
+            if self.link.head.poll() is not None:
+                raise RunError(f"the SuperLink has stopped:\n{self.link.log and self.link.log.read_text()}")
+            if time.monotonic() > deadline:
+                raise RunError(f"Flower did not answer within {seconds:g} seconds")
+            time.sleep(PAUSE)
+
+    def _write(self, name: str, table: dict[str, Any]) -> Path:
+        """Settings reach Flower as files, in which a path needs no quoting."""
+        path = self.home / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(tomli_w.dumps(table), "utf-8")
+        return path
+
+
+def ray_flags(nodes: int) -> list[str]:
+    """For `Loopback.run`: this many nodes, and a worker for each of them or of the machine's cores."""
+    workers = min(nodes, os.cpu_count() or 1)
+    return [
+        "--federation-config",
+        f"num-supernodes={nodes} client-resources-num-cpus=1 init-args-num-cpus={workers}",
+    ]
+
+
+def _free_port() -> int:
+    with socket.create_server((HOST, 0)) as server:
+        return server.getsockname()[1]
+
+
+def _listens(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((HOST, port)) == 0
