@@ -60,7 +60,7 @@ def as_affinity(W: Any) -> Affinity:
     """Check a matrix or a networkx graph.
 
     Self-loops count once towards the degree, and repeated entries of a sparse matrix or a multigraph add up.
-    An isolated node gets a self-loop as heavy as the smallest degree, which makes it a component like any other.
+    An isolated node gets a self-loop as heavy as the smallest degree, so it is a component like any other.
     """
     if isinstance(W, Affinity):
         return W

@@ -8,7 +8,7 @@ from scipy import sparse
 from fedgtv.checks import whole
 from fedgtv.errors import InputError
 
-__all__ = ["Graph", "Points", "confounded_points", "elliptical_points", "m_sbm", "rand_laplace"]
+__all__ = ["Graph", "Points", "elliptical_points", "m_sbm", "rand_laplace"]
 
 
 @dataclass(frozen=True)
@@ -69,19 +69,6 @@ def elliptical_points(n: int, n_clusters: int = 2, n_groups: int = 2, *, seed: i
     clusters, groups = _blocks(n, n_clusters, n_groups)
     noise = np.random.default_rng(seed).standard_normal((n, 2)) * [0.5, 1.0]
     return Points(np.column_stack([4 * clusters, 6 * groups]) + noise, groups, clusters)
-
-
-def confounded_points(
-    n: int = 180, n_clusters: int = 3, n_groups: int = 3, *, d: int = 20, noise: float = 0.1, seed: int = 0
-) -> Points:
-    """A cluster's random unit vector, plus twice a group's, plus Gaussian noise in each of d coordinates."""
-    clusters, groups = _blocks(n, n_clusters, n_groups)
-    whole("d", d)
-    rng = np.random.default_rng(seed)
-    effects = rng.standard_normal((n_clusters + n_groups, d))
-    effects /= np.linalg.norm(effects, axis=1, keepdims=True)
-    rows = effects[clusters] + 2 * effects[n_clusters + groups] + noise * rng.standard_normal((n, d))
-    return Points(rows, groups, clusters)
 
 
 def _blocks(n: int, n_clusters: int, n_groups: int) -> tuple[np.ndarray, np.ndarray]:

@@ -18,7 +18,8 @@ def require_memory(n_bytes: float, what: str, alternative: str) -> None:
     usable = USABLE_SHARE_OF_MEMORY * physical_memory()
     if n_bytes > usable:
         raise InputError(
-            f"{what} needs {n_bytes / 1e9:,.1f} GB, and this machine can spare {usable / 1e9:,.1f} GB; {alternative}"
+            f"{what} needs {n_bytes / 1e9:,.1f} GB, and this machine can spare {usable / 1e9:,.1f} GB; "
+            + alternative
         )
 
 

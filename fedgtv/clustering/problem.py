@@ -29,8 +29,7 @@ class FairProblem:
         self.n = len(self.scale)
         h = len(groups.names)
         require_memory(32 * self.n * h, f"the constraint for {h:,} groups", "use fewer, larger groups")
-        F = (groups.codes[:, None] == np.arange(h - 1)) - groups.sizes[:-1] / self.n
-        self.Q = np.linalg.qr(self.scale[:, None] * F).Q
+        self.Q = _constraint_basis(self.scale, groups)
         self.dimension = self.n - h + 1
 
     def multiply(self, X: np.ndarray) -> np.ndarray:
@@ -82,6 +81,17 @@ class FairProblem:
         """D^1/2 1, normalised: always fair, with eigenvalue 1."""
         root_degrees = self.scale.min() / self.scale
         return root_degrees / np.linalg.norm(root_degrees)
+
+
+def _constraint_basis(scale: np.ndarray, groups: Groups) -> np.ndarray:
+    """Q as sums of the scaled indicators, which are orthogonal already.
+
+    A QR of D^-1/2 F would lose its accuracy to a node of tiny degree, which dominates every column.
+    """
+    norms = np.zeros(len(groups.names))
+    np.hypot.at(norms, groups.codes, scale)
+    sums = np.linalg.qr((groups.sizes / norms)[:, None], mode="complete").Q[:, 1:]
+    return (scale / norms[groups.codes])[:, None] * sums[groups.codes]
 
 
 @dataclass(frozen=True)

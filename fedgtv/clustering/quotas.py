@@ -8,6 +8,7 @@ from fedgtv.errors import RunError
 
 ROUNDING = 1e-9
 PRICE_OF_IMBALANCE = 1e3  # for a member beyond the bounds, against 1 for a member moved
+PRICE_OF_ABSENCE = 20  # for a group missing from a cluster, which rounding to whole members may allow
 
 
 def share_bounds(group_sizes: np.ndarray, slack: float) -> tuple[np.ndarray, np.ndarray]:
@@ -36,24 +37,42 @@ def margins(k: int, h: int) -> tuple[sparse.csr_array, sparse.csr_array]:
     )
 
 
+def _should_be_present(table: np.ndarray, slack: float) -> np.ndarray:
+    """True in the columns of the groups that have a member for each cluster."""
+    return np.broadcast_to((table.sum(axis=0) >= len(table)) & (slack < 1), table.shape)
+
+
+def with_every_group(table: np.ndarray, slack: float) -> np.ndarray:
+    """Give each cluster a member of each group that it lacks, so that none is too small to hold them all."""
+    table = table.copy()
+    for cluster, group in np.argwhere(table < _should_be_present(table, slack)):
+        table[table[:, group].argmax(), group] -= 1
+        table[cluster, group] += 1
+    return table
+
+
 def nearest_balanced(table: np.ndarray, slack: float, pinned: np.ndarray) -> np.ndarray:
     """The table within the bounds, with the same sums, that moves the fewest members.
 
     No cell falls below `pinned`; where that rules the bounds out, they are missed by as little as possible.
     Each cell is a sum of segments with rising prices, so this is a network flow, and its optimum is whole.
     """
-    if is_balanced(table, slack):
+    present = _should_be_present(table, slack)
+    if is_balanced(table, slack) and (table >= present).all():
         return table
     low, high = count_bounds(table, slack)
     ceiling = np.broadcast_to(table.sum(axis=1, keepdims=True), table.shape)
-    knots = np.maximum(pinned, np.sort([pinned, low, table, high, ceiling], axis=0))
+    knots = np.maximum(pinned, np.sort([pinned, present, low, table, high, ceiling], axis=0))
     middles = (knots[:-1] + knots[1:]) / 2
-    prices = np.sign(middles - table) + PRICE_OF_IMBALANCE * np.sign(middles - np.clip(middles, low, high))
+    prices = np.sign(middles - table) - PRICE_OF_ABSENCE * (middles < present)
+    prices += len(table) * PRICE_OF_IMBALANCE * np.sign(middles - np.clip(middles, low, high))
     free = table - pinned
     sums = np.concatenate([free.sum(axis=1), free.sum(axis=0)])
     result = milp(
         prices.ravel(),
-        constraints=LinearConstraint(sparse.hstack([sparse.vstack(margins(*table.shape))] * 4), sums, sums),
+        constraints=LinearConstraint(
+            sparse.hstack([sparse.vstack(margins(*table.shape))] * len(prices)), sums, sums
+        ),
         bounds=(0, np.diff(knots, axis=0).ravel()),
     )
     if not result.success:

@@ -12,7 +12,7 @@ from fedgtv.clustering.affinity import Affinity
 from fedgtv.clustering.groups import Groups
 from fedgtv.clustering.links import Links, place
 from fedgtv.clustering.metrics import Cut
-from fedgtv.clustering.quotas import is_balanced, nearest_balanced
+from fedgtv.clustering.quotas import is_balanced, nearest_balanced, with_every_group
 from fedgtv.errors import some
 
 KMEANS_STARTS = 10
@@ -32,7 +32,7 @@ class Assigner:
         self.pins = np.full(len(costs), -1)
         self.pinned = np.zeros((self.k, len(groups.names)), dtype=np.intp)
         if links is None:
-            table = groups.table(_fill_empty(costs.argmin(axis=1), self.k), self.k)
+            table = with_every_group(groups.table(_fill_empty(costs.argmin(axis=1), self.k), self.k), slack)
         else:
             self.pins[links.nodes], others = place(links, costs, groups, slack)
             np.add.at(self.pinned, (self.pins[links.nodes], groups.codes[links.nodes]), 1)
@@ -71,7 +71,7 @@ def balanced_labels(
     links: Links | None,
     rng: np.random.Generator,
 ) -> np.ndarray:
-    """k-means on the unit rows of H, moved to balanced counts, then refined while the normalised cut falls."""
+    """k-means on the unit rows of H, moved to balanced counts, then refined while the cut falls."""
     assigner = Assigner(_kmeans_distances(normalize(H / np.abs(H).max()), rng), groups, slack, links, rng)
     best = Cut(affinity, assigner.first, assigner.k)
     inertias = list(INERTIAS)
@@ -103,7 +103,8 @@ def balance_notes(labels: np.ndarray, groups: Groups, slack: float) -> list[str]
     names = some(np.array(groups.names)[absent.any(axis=0)])
     return [
         f"group(s) {names} are too small to have a member in each of these {k} clusters, so "
-        f"{absent.any(axis=1).sum()} cluster(s) have balance 0; every count is within one member of slack={slack}"
+        f"{absent.any(axis=1).sum()} cluster(s) have balance 0; "
+        f"every count is within one member of slack={slack}"
     ]
 
 

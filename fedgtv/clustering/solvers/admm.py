@@ -25,7 +25,7 @@ SMALL = 20  # nodes: too few for ARPACK
 
 
 def solve(problem: FairProblem, k: int, settings: Settings, penalty: float = FIRST_PENALTY) -> Solution:
-    """Stop when the primal residual SX - Y and the dual one, a (Y - old Y), are within tol for each vector."""
+    """Stop when the primal residual SX - Y and the dual one, a (Y - old Y), are within tol a vector."""
     M, tol = problem.normalized(), settings.tol or DEFAULT_TOL
     shift = _smallest_shift(M, settings.rng)
 

@@ -38,9 +38,13 @@ def vector_product(problem: FairProblem) -> Callable[[np.ndarray], np.ndarray]:
 
 
 def lowest_pairs(
-    multiply: Callable[[np.ndarray], np.ndarray], Q: np.ndarray, k: int, settings: Settings
+    multiply: Callable[[np.ndarray], np.ndarray],
+    Q: np.ndarray,
+    k: int,
+    settings: Settings,
+    per_vector: int = 4,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The k lowest eigenpairs of I - M orthogonal to Q.
+    """The k lowest eigenpairs of I - M orthogonal to Q, in a subspace `per_vector` times as large.
 
     The eigenvalues come back raised by 1: ARPACK's tolerance is relative, and the lowest would be 0.
     """
@@ -56,7 +60,7 @@ def lowest_pairs(
             LinearOperator((n, n), operator, dtype=float),
             k,
             which="SA",
-            ncv=min(n, max(4 * k, SMALLEST_SUBSPACE)),
+            ncv=min(n, max(per_vector * k + 1, SMALLEST_SUBSPACE)),
             v0=settings.rng.standard_normal(n),
             tol=settings.tol or 0,
             maxiter=settings.max_iter,

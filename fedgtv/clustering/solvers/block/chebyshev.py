@@ -25,7 +25,7 @@ def refine(
     tol: float,
     passes: int,
 ) -> Ritz:
-    """Filter the block `start` until its `wanted` leading vectors converge. `lowest` is below the spectrum."""
+    """Filter `start` until its `wanted` leading vectors converge. `lowest` is below the spectrum."""
     ritz = rayleigh_ritz(products, excluded, start.astype(np.float32, copy=False))
     for done in range(passes):
         excess = ritz.excess(wanted, tol)
