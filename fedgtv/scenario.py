@@ -18,6 +18,7 @@ from fedgtv.errors import InputError, unknown
 from fedgtv.options import Options
 
 GENERATORS = {name: getattr(datasets, name) for name in ("clustered_regression", "rotated_digits")}
+OPTIONS = [option.name for option in dataclasses.fields(Options)]
 LARGEST_FILE = 10_000_000
 Table = dict[str, Any]
 
@@ -43,9 +44,8 @@ class Scenario:
             if not equals:
                 raise InputError(f"write a change as key=value, not {change!r}")
             options = changed(options, key, _parsed(text.strip()))
-        names = [option.name for option in dataclasses.fields(Options)]
-        for key in options.keys() - {"data", *names}:
-            raise unknown("scenario key", key, ["data", *names])
+        for key in options.keys() - {"data", *OPTIONS}:
+            raise unknown("scenario key", key, ["data", *OPTIONS])
         folder = folder.resolve()
         options = {key: _with_full_paths(value, folder) for key, value in options.items()}
         data = options.pop("data", None)
@@ -56,10 +56,12 @@ class Scenario:
             raise InputError(
                 "the scenario needs a [data] table with a table's `path` or a generator's `name`"
             )
+        if known := _data_settings(self.data.get("name")):
+            for key in sorted(self.data.keys() - {"name", *known}):
+                if key in OPTIONS:
+                    raise InputError(f"{key!r} is an option of the run; write it above the [data] table")
+                raise unknown("data setting", key, known)
         if "name" not in self.data:
-            known = {*signature(read_table).parameters, *signature(FederatedData.from_frame).parameters}
-            for key in self.data.keys() - (known := known - {"options", "df"}):
-                raise unknown("data setting", key, sorted(known))
             return read_table(**self.data)
         with self.importing():
             data = plugins.resolve("data", self.data, GENERATORS)
@@ -85,6 +87,12 @@ class Scenario:
 
 
 _imported: set[str] = set()
+
+
+def _data_settings(name: Any) -> list[str]:
+    """The keys of a built-in source of data; none for the user's own."""
+    readers = [read_table, FederatedData.from_frame] if name is None else [GENERATORS.get(str(name))]
+    return [key for f in readers if f for key in signature(f).parameters if key not in ("options", "df")]
 
 
 def read_toml(path: Path) -> Table:

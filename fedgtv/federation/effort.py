@@ -25,7 +25,7 @@ class Effort:
     """Alpha while rewiring, in half decades above its natural scale."""
 
 
-QUADRATIC = Effort(folds=5, tol=1e-4, rounds=100, stride=1, passes=30, pass_rounds=12, pass_level=-2)
+QUADRATIC = Effort(folds=5, tol=1e-3, rounds=60, stride=1, passes=30, pass_rounds=12, pass_level=-2)
 CONVEX = Effort(folds=3, tol=3e-3, rounds=30, stride=2, passes=6, pass_rounds=15, pass_level=-2)
 NON_CONVEX = Effort(folds=1, tol=1e-3, rounds=40, stride=2, passes=3, pass_rounds=20, pass_level=0)
 PREDICTIONS = Effort(folds=1, tol=1e-3, rounds=4, stride=2, passes=3, pass_rounds=2, pass_level=0)

@@ -13,25 +13,29 @@ from fedgtv.federation.trainer import Trainer
 from fedgtv.pipeline.evidence import DECISIVE, gain, lead
 
 LOWEST, HIGHEST = -10, 6  # levels: half decades above the natural scale
+CATCH_UP_STEPS = 8
 FLAT = 5e-4  # a step that changes the loss by less than this share has reached a plateau
 
 
 @dataclass(frozen=True)
-class AlphaScale:
-    """`pull` is the alpha times degree at which a client's coupling weighs about as much as its loss."""
+class Scale:
+    """What the clients' losses and gradients at the starting point say of their size."""
 
-    pull: float
+    pull: float = 1.0
+    """The alpha times degree at which a client's coupling weighs about as much as its loss."""
+    curvature: float = 1.0
 
     @classmethod
-    def measure(cls, trainer: Trainer) -> "AlphaScale":
+    def measure(cls, trainer: Trainer) -> "Scale":
         if "gradient" not in trainer.learner.offers:
-            return cls(1.0)
+            return cls()
         value, slope = (float(np.abs(values).mean()) for values in trainer.steepness())
         if not (value and slope):
-            return cls(1.0)
+            return cls()
         # A quadratic with this value and slope has its minimum this far away.
         distance, size = 2 * value / np.sqrt(slope), trainer.learner.size
-        return cls(value / float(trainer.plan.penalty.value(np.full((1, size), distance / np.sqrt(size)))[0]))
+        penalty = float(trainer.plan.penalty.value(np.full((1, size), distance / np.sqrt(size)))[0])
+        return cls(value / penalty, value / distance**2)
 
     def alpha(self, graph: sparse.csr_array, level: float) -> float:
         degree = graph.sum() / graph.shape[0] or 1.0
@@ -61,8 +65,8 @@ class Path:
         self.losses[alpha] = outcome["losses"]
         return self.losses[alpha]
 
-    def explore(self, alpha_at: Callable[[int], float], first: int) -> None:
-        """Walk up and then down from level `first`, until the loss is clearly worse or has stopped changing."""
+    def explore(self, alpha_at: Callable[[int], float], first: int, rival: Array | None) -> None:
+        """Walk up and down from level `first`, while the loss changes and could still beat `rival`."""
         stride, middle = self.effort.stride, self.visit(alpha_at(first))
         restart = self.start
         for levels in (
@@ -77,3 +81,9 @@ class Path:
                 outwards = (level > 0) == (levels.step > 0) and abs(level) > 2
                 if outwards and abs(gain(last, before)) < FLAT:
                     break
+                if rival is not None and _out_of_reach(rival, last, before):
+                    break
+
+
+def _out_of_reach(rival: Array, last: Array, before: Array) -> bool:
+    return lead(rival, last) > DECISIVE and (last - rival).sum() > CATCH_UP_STEPS * (before - last).sum()

@@ -16,6 +16,7 @@ from fedgtv.federation.rounds import Solution
 from fedgtv.federation.trainer import Trainer
 from fedgtv.graphs.matrices import quality
 from fedgtv.options import Plan
+from fedgtv.pipeline.certificates import Certifier
 from fedgtv.pipeline.clusters import find_clusters
 from fedgtv.pipeline.scoring import judged_rows, recovery, score_fit
 from fedgtv.pipeline.selection import Selection, select
@@ -31,7 +32,9 @@ def coordinate(federation: Federation, plan: Plan) -> Results:
     trainer = Trainer.set_up(federation, plan)
     baselines = choose_baselines(plan.options.baselines, trainer)
 
-    selection = select(trainer)
+    selection, untuned = select(trainer), trainer
+    if selection.ridge is not None:
+        trainer = trainer.with_ridge(selection.ridge)
     solution = _solve(trainer, selection)
     models = solution.models
     # Handing the finished parameters to the coordinator is no part of training them.
@@ -45,9 +48,11 @@ def coordinate(federation: Federation, plan: Plan) -> Results:
     known = {"rows": roster.counts, "group": roster.groups, "true_cluster": roster.true_clusters}
     columns = {name: column for name, column in known.items() if column is not None}
     columns |= clusters.columns | {"score": scores}
+    certifier = Certifier(trainer, selection.graph, selection.alpha, _setting(trainer)["penalty"], models)
+    local_losses, certificates = certifier.losses, certifier.of_clusters(clusters.columns.get("cluster"))
     exported = trainer.export(models)
     for name in baselines:
-        fit, spent = train_baseline(name, trainer)
+        fit, spent = train_baseline(name, untuned)
         ledger.phase = "scoring"
         figures, columns[f"score_{name}"] = score_fit(trainer, fit.models)
         methods[name] = (
@@ -65,10 +70,12 @@ def coordinate(federation: Federation, plan: Plan) -> Results:
         "selection": selection.record,
         "methods": methods,
         "clusters": clusters.record,
+        "certificates": certificates,
         "lost_clients": [str(roster.ids[client]) for client in federation.lost],
         "notes": notes + clusters.notes,
     }
     arrays: dict[str, Array] = {"parameters": models.shared, "private": models.private, **clusters.arrays}
+    arrays["local_losses"] = local_losses  # by which `certify` knows the run's data
     described = trainer.encoding, trainer.schema, roster.attributes
     return Results(
         summary, roster.ids, columns, arrays, selection.graph, ledger.table(), *described, exported
@@ -92,6 +99,7 @@ def _setting(trainer: Trainer) -> dict[str, Any]:
         "metric": "mean squared error" if trainer.schema.task == "regression" else "accuracy",
         "scored_on": judged_rows(trainer),
         "model": type(trainer.model).__name__,
+        "ridge": trainer.learner.ridge,
         "penalty": type(trainer.plan.penalty).__name__.lower(),
         "solver": solver_name(trainer.solver),
     }

@@ -19,6 +19,7 @@ SKETCH = 512
 MOST_MOVES = 12
 SETTLED = 0.002  # the share of clients that may still move
 PATIENCE = 3  # cluster counts to try past the last that helped
+GENEROUS, MOST_LEAP = 16, 100
 CLEAR = 2.5  # standard errors
 LARGE_GAIN = 0.15  # a small cluster cannot lead by many standard errors, however distinct it is
 
@@ -48,8 +49,14 @@ def search(trainer: Trainer, models: Models) -> tuple[Partition, dict[int, float
 
     dendrogram = _Dendrogram(models.shared, trainer.schema.seed)
     best, losses = judged(np.zeros(trainer.n_clients, int))
-    count = helped = 1
-    while count < min(max(helped + PATIENCE, 1.5 * helped), len(dendrogram.sample)):
+    # With many clusters the first few splits gain too little to notice, so begin with some leaps.
+    helped = 1
+    for count in dendrogram.likely_counts():
+        partition, theirs = judged(dendrogram.labels(count))
+        if _is_better(theirs, losses):
+            best, losses, helped = partition, theirs, count
+    count = helped
+    while count < min(max(helped + PATIENCE, 1.25 * helped), len(dendrogram.sample)):
         count += 1 + count // 10
         partition, theirs = judged(dendrogram.labels(count))
         if _is_better(theirs, losses):
@@ -104,6 +111,14 @@ class _Dendrogram:
         self.points = sketch(vectors, SKETCH, seed)
         self.sample = self.points[np.random.default_rng(seed).permutation(len(vectors))[:SAMPLE]]
         self.tree = ward(pdist(self.sample)) if len(self.sample) > 1 else None
+
+    def likely_counts(self) -> list[int]:
+        """Where the tree's heights jump most, and a generous count in case they do not."""
+        most = min(len(self.sample) // 4, MOST_LEAP)
+        if self.tree is None or most < 2:
+            return []
+        heights = self.tree[::-1, 2][:most] + 1e-6 * self.tree[-1, 2] + 1e-300
+        return sorted({2 + int(np.argmax(heights[:-1] / heights[1:])), min(GENEROUS, most)})
 
     def labels(self, count: int) -> Array:
         labels = fcluster(self.tree, count, "maxclust") - 1

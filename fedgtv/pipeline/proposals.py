@@ -10,15 +10,24 @@ from fedgtv.arrays import Array
 from fedgtv.federation.ledger import Tree
 from fedgtv.federation.rounds import Models
 from fedgtv.federation.trainer import Trainer
-from fedgtv.graphs.base import Clients
+from fedgtv.graphs.base import Clients, GraphRule
+from fedgtv.graphs.domain import Attributes
 from fedgtv.graphs.learned import Learned
 from fedgtv.graphs.matrices import from_pairs
 from fedgtv.pipeline import partitions
-from fedgtv.pipeline.alphas import AlphaScale
+from fedgtv.pipeline.alphas import Scale
 from fedgtv.pipeline.partitions import Partition
 from fedgtv.pipeline.rewiring import rewire
 
 RINGS = 4
+# Simplest first. Each is a property of `Proposals`.
+GRAPHS = {
+    "random": "a random graph, which draws every client towards the federation's mean",
+    "cut": "the rewired graph, cut between the clusters",
+    "attributes": "the nearest neighbours by the clients' attributes",
+    "first": "the starting graph",
+    "rewired": "the rewired graph",
+}
 
 
 @dataclass(frozen=True)
@@ -29,7 +38,11 @@ class Proposal:
 
 def first_graph(trainer: Trainer) -> sparse.csr_array:
     """The graph of the run's rule, which for a learned graph is where learning starts."""
-    roster, schema, rule = trainer.federation.roster, trainer.schema, trainer.plan.rule
+    return _build(trainer.plan.rule, trainer)
+
+
+def _build(rule: GraphRule, trainer: Trainer) -> sparse.csr_array:
+    roster, schema = trainer.federation.roster, trainer.schema
     known = roster.attributes, roster.true_clusters, schema, schema.seed
     clients = Clients(roster.ids, trainer.counts, *known, trainer.represent)
     trainer.ledger.phase = "graph"
@@ -43,9 +56,29 @@ class Proposals:
     """Each graph is built on first use. `earlier` holds a fold's graphs, from which learning goes on."""
 
     trainer: Trainer
-    scale: AlphaScale
+    scale: Scale
     earlier: "Proposals | None" = None
     counts_tried: dict[int, float] = field(default_factory=dict)
+
+    def available(self) -> list[str]:
+        """The graphs worth validating, the likeliest winner first, so that the others can be dropped early."""
+        learned, attributes = self.trainer.plan.learned, self.trainer.federation.roster.attributes
+        if not learned:
+            return ["first"]
+        complete = attributes is not None and not attributes.empty and attributes.notna().all(axis=None)
+        optional = {"cut": learned.cut and self.partition.count > 1, "attributes": complete}
+        return [
+            name for name in ("cut", "rewired", "random", "attributes", "first") if optional.get(name, True)
+        ]
+
+    @property
+    def phases(self) -> dict[str, sparse.csr_array]:
+        """The stages of learning that have been built."""
+        return {name: vars(self)[name].graph for name in ("first", "rewired", "cut") if name in vars(self)}
+
+    @cached_property
+    def attributes(self) -> Proposal:
+        return Proposal(_build(Attributes(), self.trainer))
 
     @cached_property
     def first(self) -> Proposal:

@@ -10,7 +10,7 @@ from fedgtv.federation.rounds import Models
 from fedgtv.federation.trainer import Trainer
 from fedgtv.graphs.learned import Learned
 from fedgtv.graphs.matrices import from_neighbours
-from fedgtv.pipeline.alphas import AlphaScale
+from fedgtv.pipeline.alphas import Scale
 
 NEARBY = 16  # candidates drawn from the neighbours, and as many from theirs
 PROGRESS = 0.03  # a pass that lowers the chosen models' loss by less than this share makes no progress
@@ -18,7 +18,7 @@ PATIENCE = 2
 
 
 def rewire(
-    trainer: Trainer, settings: Learned, scale: AlphaScale, graph: sparse.csr_array, start: Models | None
+    trainer: Trainer, settings: Learned, scale: Scale, graph: sparse.csr_array, start: Models | None
 ) -> tuple[sparse.csr_array, Models]:
     """The rewired graph, and the models on the last but one."""
     effort = effort_of(trainer)

@@ -29,22 +29,26 @@ class ConjugateGradient(Solver):
                 return self._check(problem, state, heard, order)
             case "iterate":
                 return self._iterate(problem, state, heard, order)
+            case "move" if problem.learner.quadratic:
+                state["send"] = state["w"]
+                return {}
             case "move":
                 state["base"], state["move"] = state["w"], state["step"]
-        state["w"] = state["send"] = state["base"] + order["length"] * state["move"]
+        state["send"] = state["base"] + order["length"] * state["move"]
         return {}
 
     def _check(self, problem: Problem, state: State, heard: Heard, order: Scalars) -> dict[str, float]:
         """Measure the true residual at w, and start conjugate gradient from there."""
-        W = state["w"]
+        W = state["w"] = state["send"].copy()
         pull = coupling_gradient(problem, W, heard)
         state["r"] = -(problem.losses.gradient(W) + pull)
-        state["step"], state["p"], state["Ap"] = (np.zeros(W.shape) for _ in range(3))
+        state["p"], state["Ap"] = np.zeros(W.shape), np.zeros(W.shape)
         sums = self._precondition(problem, state, order)
         sums["residual"] = sums["estimate"]
         # At a huge alpha the coupling gradient cannot be computed more exactly than this.
         sums["rounding"] = float((2 * ROUNDING * problem.degree) ** 2 @ np.einsum("ij,ij->i", W, W))
         if not problem.learner.quadratic:
+            state["step"] = np.zeros(W.shape)
             sums["objective"] = float(problem.losses.value(W).sum()) + dot(W, pull) / 2
         return sums
 
@@ -56,7 +60,8 @@ class ConjugateGradient(Solver):
         Ap += state["Az"]
         if len(heard.outsiders):
             Ap -= 2 * (problem.outside @ heard.outsiders)
-        state["step"] += order["length"] * p
+        # With a quadratic loss every iterate is an improvement, which a solve that is cut short should keep.
+        state["w" if problem.learner.quadratic else "step"] += order["length"] * p
         state["r"] -= order["length"] * Ap
         return self._precondition(problem, state, order)
 

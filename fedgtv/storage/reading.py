@@ -61,7 +61,7 @@ def _results(folder: Path, stored: dict[str, Any]) -> Results:
         columns,
         {name: array for name, array in arrays.items() if "/" not in name},
         graph,
-        pd.read_csv(folder / "history.csv", float_precision="round_trip"),
+        pd.read_csv(folder / "history.csv", engine="pyarrow"),
         Encoding.from_dict(stored["encoding"]),
         Schema.from_dict(stored["schema"]),
         None if stored["attributes"] is None else pd.DataFrame(stored["attributes"]),

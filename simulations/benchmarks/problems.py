@@ -1,0 +1,78 @@
+"""The linear problems of the solver benchmarks, and solutions of them that use nothing of fedgtv."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.linalg import LinearOperator, cg
+
+import fedgtv
+from fedgtv.arrays import Array
+from fedgtv.datasets import clustered_regression
+from fedgtv.graphs.matrices import from_pairs
+from fedgtv.models import Linear
+
+T = TypeVar("T")
+WRONG_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Four clusters of clients with 5 rows each, on a random graph of degree 10 that mostly respects them."""
+
+    data: fedgtv.FederatedData
+    graph: sparse.csr_array
+
+    @classmethod
+    def draw(cls, n: int, d: int) -> "Problem":
+        data, random = clustered_regression(n, 4, d, 5, n_test=0), np.random.default_rng(0)
+        by_cluster = np.argsort(np.asarray(data.true_clusters), kind="stable")
+        first, second = random.integers(n, size=(2, 5 * n))
+        inside = first // (n // 4) * (n // 4) + second % (n // 4)
+        second = np.where(random.random(5 * n) < WRONG_SHARE, second, inside)
+        return cls(data, from_pairs(n, by_cluster[first], by_cluster[second]))
+
+    @property
+    def stacked(self) -> tuple[Array, Array]:
+        rows, n = self.data.train, self.data.n_clients
+        return rows.X.reshape(n, 5, -1), rows.y.reshape(n, 5)
+
+    def simulate(self, alpha: float, **options: Any) -> "fedgtv.Run":
+        model = Linear(intercept=False)
+        return fedgtv.simulate(
+            self.data, model=model, graph=self.graph, alpha=alpha, n_clusters=None, **options
+        )
+
+    def bare_solve(self, alpha: float, tol: float = 1e-6) -> tuple[Array, int]:
+        """SciPy's conjugate gradient on batched arrays with the block preconditioner, and its iterations."""
+        (X, y), A = self.stacked, alpha * self.graph
+        n, m, d = X.shape
+        blocks = X.transpose(0, 2, 1) @ X / m
+        np.einsum("nii->ni", blocks)[:] += A.sum(axis=1)[:, None]
+        inverses = np.linalg.inv(blocks)
+
+        def apply(matrices: Array, vector: Array) -> Array:
+            return (matrices @ vector.reshape(n, d, 1)).ravel()
+
+        shape = (n * d, n * d)
+        system = LinearOperator(
+            shape, lambda v: apply(blocks, v) - (A @ v.reshape(n, d)).ravel(), dtype=float
+        )
+        preconditioner = LinearOperator(shape, lambda v: apply(inverses, v), dtype=float)
+        steps: list[None] = []
+        right = np.einsum("nmd,nm->nd", X, y).ravel() / m
+        solution, _ = cg(system, right, rtol=tol, M=preconditioner, callback=lambda _: steps.append(None))
+        return solution.reshape(n, d), len(steps)
+
+
+def fastest(work: Callable[[], T], repeats: int = 3) -> tuple[float, T]:
+    """The shortest of some timings, and the result."""
+    timings = []
+    for _ in range(repeats):
+        began = time.perf_counter()
+        result = work()
+        timings.append(time.perf_counter() - began)
+    return min(timings), result

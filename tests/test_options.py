@@ -1,0 +1,53 @@
+"""Bad options are refused in one line, before any round."""
+
+import networkx as nx
+import numpy as np
+import pytest
+
+import fedgtv
+from fedgtv.datasets import clustered_regression
+from fedgtv.federation.rounds import Rounds
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"alhpa": 1}, "unknown option 'alhpa'; did you mean 'alpha'"),
+        ({"alpha": -1}, "alpha"),
+        ({"alpha": float("nan")}, "alpha"),
+        ({"alpha": []}, "alpha"),
+        ({"alpha": [1, -1]}, "every alpha"),
+        ({"model": "linaer"}, "did you mean 'linear'"),
+        ({"model": "logistic"}, "regression"),
+        ({"model": {"name": "linear", "rigde": 1}}, "did you mean 'ridge'"),
+        ({"model": "nowhere:Model"}, "cannot load the model"),
+        ({"penalty": "l3"}, "unknown penalty"),
+        ({"solver": "sgd"}, "unknown solver"),
+        ({"graph": "leraned"}, "did you mean 'learned'"),
+        ({"graph": nx.Graph([(0, "stranger")])}, "stranger"),
+        ({"graph": nx.Graph([(0, 1, {"weight": -1})])}, "weight"),
+        ({"graph": np.ones((3, 3))}, "3"),
+        ({"graph": nx.path_graph(6), "representation": "moments"}, "no effect"),
+        ({"tol": -1}, "tol"),
+        ({"max_rounds": 0}, "max_rounds"),
+        ({"nodes": 0}, "nodes"),
+        ({"seed": -1}, "seed"),
+        ({"n_clusters": 7}, "7"),
+        ({"n_clusters": 0}, "n_clusters"),
+        ({"clustering": {"slack": 2}}, "slack"),
+        ({"clustering": {"slack": 0}, "n_clusters": None}, "no effect"),
+        ({"baselines": ["locl"]}, "did you mean 'local'"),
+        ({"resume": True}, "needs `out`"),
+    ],
+    ids=str,
+)
+def test_a_bad_option_is_named(options, message, monkeypatch):
+    monkeypatch.delattr(Rounds, "run")
+    with pytest.raises(ValueError, match=message) as refusal:
+        fedgtv.simulate(clustered_regression(6, 2, 2, 5), **options)
+    assert isinstance(refusal.value, fedgtv.InputError) and "\n" not in str(refusal.value)
+
+
+def test_data_of_another_kind_is_refused():
+    with pytest.raises(fedgtv.InputError, match="must be a FederatedData"):
+        fedgtv.simulate([np.ones((2, 2))])
