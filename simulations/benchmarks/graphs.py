@@ -133,6 +133,9 @@ def main() -> None:
         ]
         for n_rows in (5, 20, 100)
     }
+    datasets["Regression, 100 rows, skewed"] = [
+        clustered_regression(200, 4, N_FEATURES, 100, size_skew=1, seed=seed) for seed in seeds
+    ]
     datasets["Rotated digits, 24 rows"] = [rotated_digits(seed=seed) for seed in seeds]
     print_table([wrong_edges(*item) for item in datasets.items()])
     sizes = [(4, 0), (8, 0), (20, 0), (100, 0), (20, 1)]
