@@ -28,7 +28,6 @@ def describe_model(model: Model) -> dict[str, Any] | None:
     return plugins.describe(model, MODELS)
 
 
-def model_for(schema: Schema) -> Model:
-    if schema.task == "regression":
-        return Linear()
-    return Logistic() if schema.n_classes <= 2 else Softmax()
+def model_for(schema: Schema, ridge: float | None = None) -> Model:
+    kind = Linear if schema.task == "regression" else Logistic if schema.n_classes <= 2 else Softmax
+    return kind() if ridge is None else kind(ridge=ridge)

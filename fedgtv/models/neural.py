@@ -1,7 +1,7 @@
 """The settings of PyTorch models. PyTorch itself is imported only when one is prepared for a run."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from fedgtv import checks
@@ -83,6 +83,8 @@ class Torch(Neural):
             raise InputError(
                 "Torch takes a function that makes the module, such as `lambda: nn.Linear(4, 2)`"
             )
+        for name in settings.keys() - (known := {setting.name for setting in fields(Neural)}):
+            raise unknown("Torch setting", name, sorted(known))
         super().__init__(loss=loss, **settings)
         object.__setattr__(self, "make_module", make_module)
 

@@ -137,7 +137,8 @@ class NumpyLosses(SteppedLosses):
         return Curvature(lambda R: (inverse @ R[:, :, None])[:, :, 0], None)
 
     def reach(self) -> Array:
-        return np.where(self.shard.rows.counts > 0, self.n_steps * self.private[:, 0], np.inf)
+        # Backtracking takes steps so long that more of them carry little further.
+        return np.where(self.shard.rows.counts > 0, self.private[:, 0], np.inf)
 
     def proximal(self, anchor: Array, strength: Array, at: Array, round_number: int) -> Array:
         if self.model.has("proximal"):

@@ -18,6 +18,10 @@ class SteppedLosses(Losses):
     def reach(self) -> Array:
         """(clients,): about how far a unit gradient moves w in one pass; infinite for a client without rows."""
 
+    def proximal_in_place(self, anchor: Array, strength: Array, at: Array, round_number: int) -> Array:
+        """`proximal`, free to reuse the memory of `anchor`."""
+        return self.proximal(anchor, strength, at, round_number)
+
 
 @contextmanager
 def blame(client: object, round_number: int | None = None, others: int = 0) -> Iterator[None]:

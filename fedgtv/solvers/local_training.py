@@ -13,7 +13,8 @@ from fedgtv.solvers.edges import edges_of
 from fedgtv.solvers.problem import Heard, Problem
 
 CHECK_EVERY = 10
-SLACK = 2.0  # the proximal term's step over the pass's reach: the higher, the less it brakes the pass
+FIRST_SLACK, SLACK_ROUNDS = 8, 40
+STABLE = 1.6  # times sigma times a client's load: its least strength. The iteration is stable above 1.5.
 BLOCK_NUMBERS = 2**16  # arrays are updated in blocks that stay in the cache
 
 
@@ -42,11 +43,13 @@ class LocalTraining(Solver):
         sums = {}
         if "force" not in state:
             # The reach is known only after a pass, so the first one is purely local.
-            state["w"] = anchor = state["send"].astype(problem.learner.initial().dtype, copy=False)
+            state["w"] = state["send"].astype(problem.learner.initial().dtype)
+            anchor = state["w"].copy()
             state["force"], strength = np.zeros(anchor.shape, anchor.dtype), np.zeros(len(load))
         else:
-            # 2 sigma load is the least strength at which the iteration is stable.
-            strength = np.maximum(2 * order["sigma"] * load, (load > 0) / (SLACK * losses.reach()))
+            strength = np.maximum(
+                STABLE * order["sigma"] * load, (load > 0) / (order["slack"] * losses.reach())
+            )
             checking = order["round"] % CHECK_EVERY == 0
             last_force = state["force"].copy() if checking else None
             anchor = _couple(problem, state, heard, order["sigma"], strength)
@@ -54,14 +57,19 @@ class LocalTraining(Solver):
                 stationarity = losses.gradient(state["w"]) + state["force"]
                 last_force -= state["force"]
                 sums["residual"] = dot(stationarity, stationarity) + dot(last_force, last_force)
-        state["send"] = losses.proximal(anchor, strength, state["w"], order["round"])
+        state["send"] = losses.proximal_in_place(anchor, strength, state["w"], order["round"])
         return sums | {"load": float(load.sum()), "stiffness": float((1 / losses.reach())[load > 0].sum())}
 
     def coordinator_step(self, progress: Progress) -> Scalars | None:
         if super().coordinator_step(progress) is None:
             return None
         sums = progress.sums
-        return {"sigma": (sums["stiffness"] or 1.0) / (2 * SLACK * (sums["load"] or 1.0))}
+        # The slack is 1 / s over the reach. Much of it lets the early passes run; little settles the forces sooner.
+        slack = 1 + (FIRST_SLACK - 1) / (1 + (progress.round / SLACK_ROUNDS) ** 2)
+        return {
+            "slack": slack,
+            "sigma": (sums["stiffness"] or 1.0) / (STABLE * slack * (sums["load"] or 1.0)),
+        }
 
 
 def _couple(problem: Problem, state: State, heard: Heard, sigma: float, strength: Array) -> Array:
@@ -69,12 +77,17 @@ def _couple(problem: Problem, state: State, heard: Heard, sigma: float, strength
     V, force = state["send"], state["force"]
     step = (1 / np.where(strength > 0, strength, np.inf)).astype(V.dtype)[:, None]
     squared = isinstance(problem.penalty, Squared)
-    fresh = heard.weighted_sum() if squared else _edge_forces(problem, state, heard, sigma)
+    # With double-precision weights SciPy would copy single-precision vectors, and take three times as long.
+    fresh = (
+        problem.coupling.astype(V.dtype) @ heard.stacked
+        if squared
+        else _edge_forces(problem, state, heard, sigma)
+    )
     degree, keep = problem.degree.astype(V.dtype)[:, None], 2 / (2 + sigma)
-    W, anchor = np.empty_like(V), np.empty_like(V)
+    W = state["w"]
     rows = max(1, BLOCK_NUMBERS // V.shape[1])
     for block in (slice(first, first + rows) for first in range(0, len(V), rows)):
-        new = fresh[block].astype(V.dtype, copy=False)
+        new = fresh[block]
         if squared:  # each edge's dual step is sigma times its weight, so that the sum over edges suffices
             new = degree[block] * V[block] - new
             new *= sigma
@@ -85,9 +98,8 @@ def _couple(problem: Problem, state: State, heard: Heard, sigma: float, strength
         change *= step[block]
         np.add(V[block], change, out=W[block])
         new *= step[block]
-        np.subtract(W[block], new, out=anchor[block])
-    state["w"] = W
-    return anchor
+        np.subtract(W[block], new, out=fresh[block])  # mapping new memory would cost more than all the rest
+    return fresh
 
 
 def _edge_forces(problem: Problem, state: State, heard: Heard, sigma: float) -> Array:

@@ -36,12 +36,10 @@ class Refit(Solver):
     def node_step(self, problem: Problem, state: State, heard: Heard, order: Scalars) -> dict[str, float]:
         sent = state["send"]
         anchor, strength = _surrogate(problem, sent, heard)
-        # Before anybody has fitted, the neighbours' predictions mean nothing.
-        cold = (sent == problem.learner.initial()).all(axis=1) & (order["round"] == 1)
-        strength = np.where(cold, 0.0, strength)
         state["w"] = problem.losses.proximal(anchor, strength, sent, order["round"])
         change = state["w"] - sent
-        state["send"] = sent + np.where(strength > 0, self.damping, 1)[:, None] * change
+        damped = (strength > 0) & (sent != problem.learner.initial()).any(axis=1)
+        state["send"] = sent + np.where(damped, self.damping, 1)[:, None] * change
         return {"residual": dot(change, change)}
 
 

@@ -40,6 +40,8 @@ class EstimatorLosses(Losses):
         self._fitted: dict[int, Fitted] = {}
 
     def proximal(self, anchor: Array, strength: Array, at: Array, round_number: int) -> Array:
+        # The starting vector is nobody's prediction, so there is nothing to learn from it.
+        strength = strength * ~np.isclose(anchor, self.learner.initial(), rtol=1e-9, atol=0).all(axis=1)
         # Rounded, because the last digits depend on how clients are spread over nodes and a tree amplifies them.
         recipes = (
             np.column_stack([anchor * (strength > 0)[:, None], strength]).astype(np.float32).astype(float)

@@ -20,9 +20,11 @@ from fedgtv.models.pytorch.losses import MOST_ROWS, TorchLosses
 from fedgtv.models.pytorch.optimizers import Recipe
 
 LOSSES: dict[str, Callable[..., Tensor]] = {
-    "cross_entropy": functional.cross_entropy,
+    # Under vmap, PyTorch's own cross_entropy and nll_loss go through slow Python code. With few classes,
+    # softmax is also several times faster when the rows are the last axis.
+    "cross_entropy": lambda outputs, y: -outputs.T.log_softmax(dim=0).gather(0, y[None]),
     "binary_cross_entropy": functional.binary_cross_entropy_with_logits,
-    "nll": functional.nll_loss,
+    "nll": lambda outputs, y: -outputs.gather(1, y[:, None]),
     "mse": functional.mse_loss,
     "mae": functional.l1_loss,
     "huber": functional.huber_loss,

@@ -13,14 +13,15 @@ from fedgtv.errors import InputError
 from fedgtv.models.base import Shard
 from fedgtv.models.pytorch.layout import Clients, Tensors
 from fedgtv.models.pytorch.optimizers import USUAL_STEP
-from fedgtv.models.pytorch.stepping import Batches, Pass, gradients, over_clients, take
+from fedgtv.models.pytorch.stacking import over_clients, take
+from fedgtv.models.pytorch.stepping import Batches, Pass, gradients
 from fedgtv.models.user_code import SteppedLosses, alike, blame, diverged
 
 if TYPE_CHECKING:
     from fedgtv.models.pytorch.learner import TorchLearner
 
 MOST_ROWS = 1024  # of one client, in one forward pass outside training
-STACKED_NUMBERS = 2**21  # parameters and activations of the clients in one stack; more would leave the cache
+STACKED_NUMBERS = 2**22  # parameters and activations of the clients in one stack; more would leave the cache
 FEWEST_STACKED = 4
 LARGEST_PARAMETER = 1e12
 STEP, PASSES = -2, -1  # columns of `private`
@@ -79,10 +80,12 @@ class TorchLosses(SteppedLosses):
         return np.divide(steps, weights, out=np.full(len(steps), np.inf), where=weights * steps > 0)
 
     def proximal(self, anchor: Array, strength: Array, at: Array, round_number: int) -> Array:
-        learner, shard, settings, private = self.learner, self.shard, self.settings, self.private
-        W = np.empty(at.shape, learner.numpy_dtype)
-        idle = np.flatnonzero(shard.rows.counts == 0)
-        W[idle] = np.where(strength[idle, None] > 0, anchor[idle], at[idle])
+        return self.proximal_in_place(anchor.astype(self.learner.numpy_dtype), strength, at, round_number)
+
+    def proximal_in_place(self, anchor: Array, strength: Array, at: Array, round_number: int) -> Array:
+        learner, shard, settings, private, W = self.learner, self.shard, self.settings, self.private, anchor
+        idle = (shard.rows.counts == 0) & (strength == 0)
+        W[idle] = at[idle]
         batches = Batches(self.train_rows, shard, settings, learner.schema.seed, round_number)
         pull = strength / np.where(shard.weights > 0, shard.weights, 1)
         decay = 1 / (1 + round_number / settings.decay_rounds) if settings.decay_rounds else 1.0

@@ -13,6 +13,7 @@ from fedgtv.models.base import Shard
 from fedgtv.models.neural import Neural
 from fedgtv.models.pytorch.layout import Clients, Tensors
 from fedgtv.models.pytorch.optimizers import Recipe
+from fedgtv.models.pytorch.stacking import over_clients, take
 from fedgtv.models.user_code import alike
 
 if TYPE_CHECKING:
@@ -20,15 +21,6 @@ if TYPE_CHECKING:
 
 POWER_ITERATIONS = 5
 PROBE_LENGTH = 0.05  # long enough to average over the kinks of ReLUs
-
-
-def over_clients(function: Callable[..., Any], clients: Clients) -> Callable[..., Any]:
-    return function if isinstance(clients, int) else torch.func.vmap(function)
-
-
-def take(data: tuple[Tensor, Tensor], chosen: Array) -> list[Tensor]:
-    index = torch.from_numpy(chosen.ravel()).to(data[0].device)
-    return [tensor.index_select(0, index).unflatten(0, chosen.shape) for tensor in data]
 
 
 def gradients(

@@ -1,0 +1,79 @@
+"""Clustered Fashion-MNIST: 200 clients with 50 images each train an MLP 784-32-10.
+
+python -m simulations.reproductions.fashion_mnist --data /usr/share/datasets/fashion-mnist
+"""
+
+import argparse
+import gzip
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import fedgtv
+from fedgtv.arrays import Array
+from fedgtv.data import FederatedData
+from fedgtv.datasets import partition
+from fedgtv.federation.coordinator import Federation
+from fedgtv.federation.pooling import pool
+from fedgtv.federation.trainer import Trainer
+from fedgtv.options import Options, Plan
+from fedgtv.simulation import in_process
+from simulations.tables import print_table
+
+SHIFTS: dict[str, dict[str, Any]] = {"rotations": {"n_rotations": 4}, "label shifts": {"n_label_shifts": 4}}
+
+
+def read_images(folder: Path) -> tuple[Array, Array]:
+    def read(name: str, header: int) -> Array:
+        return np.frombuffer(gzip.decompress((folder / name).read_bytes()), np.uint8, offset=header)
+
+    images = read("train-images-idx3-ubyte.gz", 16).reshape(-1, 28, 28)
+    return images / np.float32(255), read("train-labels-idx1-ubyte.gz", 8)
+
+
+def true_clusters_pooled(data: FederatedData, seed: int) -> float:
+    """The test accuracy of federated averaging within each true cluster, for as many rounds as GTVMin gets."""
+    plan = Plan(Options(model="mlp", seed=seed))
+
+    def job(federation: Federation) -> float:
+        trainer = Trainer.set_up(federation, plan)
+        scores = trainer.evaluate(pool(trainer, np.asarray(data.true_clusters))[1], "test")
+        return scores.mean(scores.score)
+
+    return in_process(data, plan, job)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
+    parser.add_argument("--shift", choices=SHIFTS, action="append", help="by default both")
+    parser.add_argument("--graph", default="learned")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    images, labels = read_images(arguments.data)
+    rows = []
+    for shift in arguments.shift or SHIFTS:
+        start, seed = time.perf_counter(), arguments.seed
+        data = partition(images, labels, 200, n_rows=50, n_test=100, seed=seed, **SHIFTS[shift])
+        run = fedgtv.simulate(
+            data, model="mlp", graph=arguments.graph, baselines=("local", "global"), seed=seed
+        )
+        methods = run.summary["methods"]
+        rows.append(
+            {
+                "test accuracy": f"4 {shift}",
+                **{name: methods[name]["score"] for name in ("local", "global", "gtvmin")},
+                "true clusters": true_clusters_pooled(data, seed),
+                "ARI": methods["gtvmin"]["ari"],
+                "alpha": run.alpha,
+                "rounds, with tuning": run.total_rounds,
+                "seconds": time.perf_counter() - start,
+            }
+        )
+    print_table(rows)
+
+
+if __name__ == "__main__":
+    main()
