@@ -6,14 +6,21 @@ from numbers import Real
 from typing import Any
 
 from fedgtv import checks, plugins
-from fedgtv.clustering import FairSpectralClustering
+from fedgtv.clustering.estimator import FairSpectralClustering, check_options
+from fedgtv.conditions import Conditions
+from fedgtv.conditions.settings import refuse_idle_settings
+from fedgtv.conditions.tolerance import ALL_SOLVERS
 from fedgtv.errors import InputError, unknown
 from fedgtv.graphs.base import GraphRule, Representation
 from fedgtv.graphs.choice import RULES, as_representation, as_rule
 from fedgtv.graphs.learned import Learned
 from fedgtv.models.base import Model
 from fedgtv.models.choice import as_model
+from fedgtv.models.linear import Linear, LinearModel
 from fedgtv.penalties import Penalty, as_penalty
+from fedgtv.privacy import Privacy
+from fedgtv.privacy.budget import Budget
+from fedgtv.privacy.coverage import check_model, check_representation, uncovered
 from fedgtv.solvers.base import Solver
 from fedgtv.solvers.choice import as_solver
 
@@ -68,16 +75,27 @@ class Plan:
     solver: Solver | None = field(init=False)
     n_clusters: int | str | None = field(init=False)
     clustering: FairSpectralClustering | None = field(init=False)
+    conditions: Conditions | None = field(init=False)
+    """None on a sound network."""
+    privacy: Privacy | None = field(init=False)
+    budget: Budget | None = field(init=False)
 
     def __post_init__(self) -> None:
         options = self.options
         self._check_plain_options()
         self.model = None if is_word(options.model, "auto") else as_model(options.model)
         self.penalty = as_penalty(options.penalty)
-        self.solver = None if is_word(options.solver, "auto") else as_solver(options.solver)
+        self.solver = (
+            None
+            if is_word(options.solver, "auto")
+            else as_solver(plugins.resolve("solver", options.solver, ALL_SOLVERS))
+        )
         self.alphas = None if is_word(options.alpha, "auto") else _alphas(options.alpha)
         self._plan_clustering()
         self._plan_graph()
+        self._plan_conditions()
+        self.privacy = _settings("privacy", Privacy, options.privacy)
+        self.budget = self._plan_privacy(self.privacy) if self.privacy else None
 
     def _check_plain_options(self) -> None:
         options = self.options
@@ -109,6 +127,8 @@ class Plan:
             raise InputError(
                 "clustering and embedding have no effect when n_clusters is None; leave them out"
             )
+        if clustering is not None:
+            check_options(clustering)
         self.clustering = clustering
 
     def _plan_graph(self) -> None:
@@ -123,7 +143,43 @@ class Plan:
         automatic = is_word(representation, "auto")
         if not (automatic or self.rule.uses_representation or self.options.embedding == "representation"):
             raise InputError("representation has no effect with this graph and embedding; leave it out")
-        self.representation = as_representation("gradient" if automatic else representation)
+        linear = isinstance(self.model or Linear(), LinearModel) and self.options.privacy is None
+        default = "local_fit" if linear else "gradient"
+        self.representation = as_representation(default if automatic else representation)
+
+    def _plan_conditions(self) -> None:
+        given = self.options.conditions
+        self.conditions = _settings("conditions", Conditions, given)
+        if isinstance(given, Mapping):
+            refuse_idle_settings(set(given))
+        if self.conditions and not self.conditions.has_effect:
+            self.conditions = None
+
+    def _plan_privacy(self, privacy: Privacy) -> Budget:
+        if self.learned:
+            raise uncovered("graph='learned', the default", "use 'knn' or a graph that is public knowledge")
+        if self.rule.uses_rows and not self.rule.uses_representation:
+            raise uncovered(f"the graph rule {type(self.rule).__name__}", "use 'knn'")
+        if self.alphas is None or len(self.alphas) > 1:
+            raise uncovered("choosing alpha by validation, the default", "set alpha to one number")
+        if self.options.baselines:
+            raise uncovered("baselines", "set baselines to an empty list")
+        check_representation(self.representation)
+        if self.model:
+            check_model(self.model)
+        represents = self.rule.uses_representation or self.options.embedding == "representation"
+        scores = 1 if self.n_clusters is None else 3  # of GTVMin, and of the fair and the plain clusters
+        return Budget(
+            privacy, {"representation": int(represents), "gradient": privacy.steps, "score": scores}
+        )
+
+
+def _settings(option: str, kind: type, given: Any) -> Any:
+    if given is None or isinstance(given, kind):
+        return given
+    if not isinstance(given, Mapping):
+        raise InputError(f"{option} must be a table of settings, not {given!r}")
+    return plugins.construct(option, kind, given)
 
 
 def is_word(value: Any, word: str) -> bool:

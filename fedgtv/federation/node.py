@@ -2,26 +2,51 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fedgtv.arrays import Array
+from fedgtv.conditions.lies import Liars
 from fedgtv.data import Encoding, FederatedData, Rows
 from fedgtv.federation.folds import row_folds
 from fedgtv.federation.messages import Payload
 from fedgtv.models.base import Learner, Losses, Schema, Shard
 from fedgtv.models.choice import model_for
 from fedgtv.options import Plan
+from fedgtv.privacy.coverage import uncovered
+from fedgtv.privacy.surrogate import Surrogate
 
 Operation = Callable[..., Payload]
 OPERATIONS: dict[str, Operation] = {}
+_OPEN: dict[str, Operation] = {}
+_PRIVATE: dict[str, Operation] = {}
 
 
 def operation(function: Operation) -> Operation:
-    """Let the coordinator call `function(node, **payload)` on every node, by its name."""
-    OPERATIONS[function.__name__] = function
+    """Let the coordinator call `function(node, **payload)` by its name, unless the run is private."""
+    return _register(_OPEN, function)
+
+
+def private_operation(function: Operation) -> Operation:
+    """Let the coordinator of a private run call `function(node, budget, **payload)` by its name."""
+    return _register(_PRIVATE, function)
+
+
+def _register(table: dict[str, Operation], function: Operation) -> Operation:
+    table[function.__name__] = function
+    OPERATIONS[function.__name__] = partial(_perform, function.__name__)
     return function
+
+
+def _perform(name: str, node: "Node", /, **payload: Any) -> Payload:
+    """The node's own plan decides, not the request."""
+    if node.plan.budget is None:
+        return _OPEN[name](node, **payload)
+    if name not in _PRIVATE:
+        raise uncovered(f"the operation {name!r}", "the node refuses it")
+    return _PRIVATE[name](node, node.plan.budget, **payload)
 
 
 @dataclass(frozen=True)
@@ -53,6 +78,11 @@ class Node:
         return self._memo[name][1]
 
     @property
+    def first_data(self) -> FederatedData:
+        """The clients that the node holds before the coordinator moves any."""
+        return self.source if self.partition is None else self.source.take(self.partition)
+
+    @property
     def schema(self) -> Schema:
         return Schema.from_dict(self.saved["setup"]["schema"])
 
@@ -70,18 +100,39 @@ class Node:
             np.zeros(len(self.shard.rows.y), bool)
         )
 
-    def learner(self, scope: Scope) -> Learner:
-        learner = self.memo(
+    @property
+    def row_learner(self) -> Learner:
+        """The model itself, whose losses read rows."""
+        return self.memo(
             "learner", None, lambda: (self.plan.model or model_for(self.schema)).prepare(self.schema)
         )
+
+    def learner(self, scope: Scope) -> Learner:
+        """What solvers train: the model, or in a private run its surrogate."""
+        learner = self.row_learner
+        if self.plan.privacy:
+            return Surrogate(learner, self.plan.privacy.step_size, self.saved.get("centres"))
         return learner if scope.ridge is None else learner.with_ridge(scope.ridge)
 
     def losses(self, scope: Scope, private: Array | None = None) -> Losses:
         """The clients' losses, holding `private` if that is given."""
-        losses = self.memo("losses", scope, lambda: self._build_losses(scope))
+        version = scope, self.saved.get("spent", {}).get("gradient")
+        losses = self.memo("losses", version, lambda: self._build_losses(scope))
         if private is not None:
             losses.private = private.copy()
         return losses
+
+    def liars(self, scope: Scope) -> Liars | None:
+        """Which clients lie and how; None on a sound network."""
+        if (conditions := self.plan.conditions) is None:
+            return None
+        known = conditions, self.plan.options.seed, self.saved["setup"]["n_clients"]
+        return self.memo("liars", scope, lambda: Liars(*known, self.learner(scope), self.losses(scope).shard))
+
+    def told(self, scope: Scope, W: Array, time: int) -> Array:
+        """The clients' vectors as they give them out."""
+        liars = self.liars(scope)
+        return liars.tell(W, time) if liars else W
 
     @property
     def _folds(self) -> Array:

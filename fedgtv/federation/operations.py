@@ -3,6 +3,7 @@
 import numpy as np
 
 from fedgtv.arrays import Array
+from fedgtv.federation import private_operations  # noqa: F401  (importing them registers them)
 from fedgtv.federation.messages import Payload
 from fedgtv.federation.node import Node, Scope, operation
 from fedgtv.federation.roster import Roster
@@ -13,18 +14,17 @@ WORST_LOSS = 1e100  # stands in for a loss that overflowed on somebody else's mo
 
 @operation
 def describe(node: Node) -> Payload:
-    data = node.source if node.partition is None else node.source.take(node.partition)
     return {
         "index": node.index,
         "movable": node.partition is not None,
-        "roster": Roster.of(data).to_payload(),
+        "roster": Roster.of(node.first_data).to_payload(),
         "fingerprint": node.source.fingerprint(),
     }
 
 
 @operation
-def summarise(node: Node, positions: Array) -> Payload:
-    return {"summary": (node.source if node.partition is None else node.source.take(positions)).summary()}
+def summarise(node: Node) -> Payload:
+    return {"summary": node.first_data.summary()}
 
 
 @operation
@@ -86,7 +86,7 @@ def local_pass(
     losses = node.losses(scope, private)
     for round_number in range(first, first + count):
         shared = losses.proximal(anchor, strength, shared, round_number)
-    return {"shared": shared, "private": losses.private}
+    return {"shared": node.told(scope, shared, first), "private": losses.private}
 
 
 @operation
@@ -97,9 +97,16 @@ def pooled_sums(
     losses = node.losses(scope, private)
     W, shard = table[picks], losses.shard
     factors = shard.rows.counts / np.where(shard.weights > 0, shard.weights, 1)
+    values, slopes = losses.value(W), losses.gradient(W)
+    if (liars := node.liars(scope)) and liars.lying.any():
+        # A liar tilts its loss until its lie is the minimiser.
+        tilt = liars.lying[:, None] * losses.gradient(
+            liars.tell(np.tile(liars.learner.initial(), (len(W), 1)), 0)
+        )
+        values, slopes = values - np.einsum("ij,ij->i", tilt, W), slopes - tilt
     gradients = np.zeros(table.shape)
-    np.add.at(gradients, picks, factors[:, None] * losses.gradient(W))
-    sums = {"values": np.bincount(picks, factors * losses.value(W), len(table)), "gradients": gradients}
+    np.add.at(gradients, picks, factors[:, None] * slopes)
+    sums = {"values": np.bincount(picks, factors * values, len(table)), "gradients": gradients}
     return sums | {"hessians": losses.pooled_hessians(picks, len(table))} if hessians else sums
 
 

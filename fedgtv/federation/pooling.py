@@ -26,6 +26,8 @@ def pool(
     """
     learner, start = trainer.learner, start or trainer.initial()
     table = label_means(start.shared, labels, trainer.counts)
+    if trainer.plan.privacy:  # the members' mean costs no further privacy
+        return table, Models(table[labels], start.private)
     if learner.quadratic and table.size * learner.size <= LARGEST_HESSIANS:
         sums = _sums(trainer, np.zeros(table.shape), labels, start.private, hessians=True)
         table = -(
@@ -62,17 +64,21 @@ def _sums(trainer: Trainer, table: Array, labels: Array, private: Array, hessian
     """Each label's mean loss over its rows, with derivatives."""
     federation, size = trainer.federation, table.shape[1]
     shapes = {"values": (), "gradients": (size,)} | ({"hessians": (size, size)} if hessians else {})
-    requests = trainer.table_requests(table, labels, private)
+    if trainer.barred is not None:  # their sums go to a spare row
+        picks = np.where(trainer.barred, len(table), labels)
+        requests = trainer.table_requests(np.vstack([table, table[:1]]), picks, private)
+    else:
+        requests = trainer.table_requests(table, labels, private)
     replies = federation.ask(
         "pooled_sums",
         lambda node: {**requests[node][1], "hessians": hessians},
         lambda node: {name: (len(requests[node][0]), *shape) for name, shape in shapes.items()},
     )
-    sums = {name: np.zeros((len(table), *shape)) for name, shape in shapes.items()}
+    sums = {name: np.zeros((len(table) + 1, *shape)) for name, shape in shapes.items()}
     for node, reply in replies.items():
         for name, total in sums.items():
             total[requests[node][0]] += reply[name]
     per_client = table[0].nbytes + sum(total[0].nbytes for total in sums.values())
     trainer.ledger.record(len(labels) * per_client, federation.wire_bytes)
     rows = np.maximum(np.bincount(labels, trainer.counts), 1)
-    return {name: (total.T / rows).T for name, total in sums.items()}
+    return {name: (total[:-1].T / rows).T for name, total in sums.items()}

@@ -10,12 +10,13 @@ import numpy as np
 from scipy import sparse
 
 from fedgtv.arrays import Array
+from fedgtv.conditions import Conditions
+from fedgtv.conditions.tolerance import name_of
 from fedgtv.federation.coordinator import Federation, Shapes
 from fedgtv.federation.messages import Payload
 from fedgtv.federation.node import Scope
 from fedgtv.federation.steps import divergence
 from fedgtv.solvers.base import Progress, Scalars, Solver, dot
-from fedgtv.solvers.choice import solver_name
 
 DIVERGED = 1e8  # a residual this many times the first one is divergence
 _versions = count()
@@ -73,6 +74,8 @@ class Rounds:
     coupling: sparse.csr_array
     scope: Scope
     start: Models
+    conditions: Conditions | None = None
+    seed: int = 0
     round: int = 0
     sums: dict[str, float] = field(default_factory=dict)
     memory: Scalars = field(default_factory=dict)
@@ -83,13 +86,15 @@ class Rounds:
             node: Route.of(self.coupling, members) for node, members in self.federation.members.items()
         }
         self.sent = self.start.shared.copy() if len(self.routes) > 1 else self.start.shared
-        self.identity = [len(self.federation.ledger), len(self.routes)]
+        self.identity = [self.federation.ledger.position, len(self.routes)]
+        self.began = len(self.federation.ledger)
 
     def run(self, tol: float, max_rounds: int, resumable: bool) -> Solution:
         """With `resumable`, a solve that runs out of rounds leaves a checkpoint from which it can go on."""
         checkpoints = self.federation.ledger.checkpoints
         self.snapshot = "final" if resumable else "solve"
         if not self._resume():
+            self._foresee_end(max_rounds, resumable)
             self._begin()
         while True:
             if checkpoints.due or (resumable and checkpoints.folder and self.round >= max_rounds):
@@ -100,7 +105,15 @@ class Rounds:
             )
             if order is None or self.round >= max_rounds:
                 return Solution(self.collect(), self.round, order is None, self._relative_residual())
+            self._foresee_end(max_rounds, resumable)
             self._step(order)
+
+    def _foresee_end(self, max_rounds: int, resumable: bool) -> None:
+        """Let what follows the last round ride on it."""
+        if self.round + 1 >= max_rounds:
+            if resumable and self.federation.ledger.checkpoints.folder:
+                self.federation.foresee("snapshot")
+            self.federation.foresee("collect")
 
     def collect(self) -> Models:
         """The clients' models; a lost client keeps the one that it started with."""
@@ -155,9 +168,16 @@ class Rounds:
         if residual is not None:
             self.residuals["last"] = residual
             self.residuals.setdefault("first", max(residual, self.residuals["reference"]))
-        edge_bytes = self.coupling.nnz * self.sent.shape[1] * self.sent.itemsize
         shown = math.nan if residual is None else self._relative_residual()
-        self.federation.ledger.record(edge_bytes, self.federation.wire_bytes, shown)
+        self.federation.ledger.record(self._edge_bytes(), self.federation.wire_bytes, shown)
+
+    def _edge_bytes(self) -> int:
+        """What was sent along the edges before this round, whether or not it arrived."""
+        size, itemsize = self.sent.shape[1], self.sent.itemsize
+        if self.conditions is None or self.round == 1:
+            return self.coupling.nnz * size * itemsize
+        senders = self.conditions.present(self.seed, np.arange(len(self.sent)), self.began + self.round - 1)
+        return int(np.diff(self.coupling.indptr) @ senders) * self.conditions.message_bytes(size, itemsize)
 
     def _relative_residual(self) -> float:
         return math.sqrt(self.residuals.get("last", math.nan) / self.residuals["reference"])
@@ -168,7 +188,8 @@ class Rounds:
     def _problem(self, node: int) -> Payload:
         route = self.routes[node]
         problem = {"coupling": route.coupling, "outsiders": route.outsiders, "version": next(_versions)}
-        return {"scope": vars(self.scope), "problem": {**problem, "solver": solver_name(self.solver)}}
+        problem |= {"solver": name_of(self.solver), "faulty": bool(self.conditions), "began": self.began}
+        return {"scope": vars(self.scope), "problem": problem}
 
     @cached_property
     def _crossing_edges(self) -> sparse.csr_array:
@@ -183,7 +204,9 @@ class Rounds:
         return 2 * dot(self.sent, self._crossing_edges @ self.sent) if len(self.routes) > 1 else 0.0
 
     def _save(self) -> None:
-        replies = self.federation.ask("snapshot", lambda node: {})
+        replies = self.federation.ask(
+            "snapshot", lambda node: {}, sound=lambda node, reply: isinstance(reply.get("state"), dict)
+        )
         if len(replies) < len(self.routes):
             raise NodeLostError
         own = {
@@ -200,7 +223,7 @@ class Rounds:
             return False
         vars(self).update(ledger.rewind_to(saved)["own"])
         states = dict(zip(self.routes, saved["states"], strict=True))
-        self.federation.ask("restore", lambda node: {**self._problem(node), "state": states[node]})
+        self.federation.tell("restore", lambda node: {**self._problem(node), "state": states[node]})
         return True
 
 
@@ -210,6 +233,8 @@ def solve(
     coupling: sparse.csr_array,
     scope: Scope,
     start: Models,
+    conditions: Conditions | None = None,
+    seed: int = 0,
     **limits: Any,
 ) -> Solution:
     """Run rounds within `limits` (those of `Rounds.run`). If a node is lost, go on without its clients."""
@@ -219,7 +244,7 @@ def solve(
                 np.isin(np.arange(coupling.shape[0]), federation.lost, invert=True) * 1.0
             )
             coupling = sparse.csr_array(alive @ coupling @ alive)
-        rounds = Rounds(federation, solver, coupling, scope, start)
+        rounds = Rounds(federation, solver, coupling, scope, start, conditions, seed)
         try:
             return rounds.run(**limits)
         except NodeLostError:

@@ -3,11 +3,12 @@
 import numpy as np
 
 from fedgtv.arrays import Array
+from fedgtv.conditions.faulty_round import faulty_round
+from fedgtv.conditions.tolerance import ALL_SOLVERS
 from fedgtv.errors import RunError
 from fedgtv.federation.messages import Payload
 from fedgtv.federation.node import Node, Scope, operation
 from fedgtv.solvers.base import Scalars, dot
-from fedgtv.solvers.choice import SOLVERS
 from fedgtv.solvers.problem import Heard, Problem
 
 LARGEST_PARAMETER = 1e30
@@ -30,11 +31,14 @@ def begin(node: Node, scope: Scope, problem: Payload, shared: Array, private: Ar
 def step(node: Node, order: Scalars, heard: Array) -> Payload:
     saved, state = node.saved["problem"], node.saved["state"]
     problem = node.memo("problem", saved["version"], lambda: _problem(node))
-    solver = node.plan.solver or SOLVERS[saved["solver"]]()
+    solver = node.plan.solver or ALL_SOLVERS[saved["solver"]]()
     problem.losses.private = state["private"].copy()
     with np.errstate(over="ignore", invalid="ignore"):
         try:
-            sums = solver.node_step(problem, state, Heard(problem, state["send"], heard), order)
+            if saved["faulty"] and (liars := node.liars(Scope(**saved["scope"]))):
+                sums = faulty_round(solver, problem, state, heard, order, liars, saved["began"])
+            else:
+                sums = solver.node_step(problem, state, Heard(problem, state["send"], heard), order)
         except Exception as error:
             error.add_note(f"in round {order['round']} of GTVMin")
             raise
@@ -44,12 +48,16 @@ def step(node: Node, order: Scalars, heard: Array) -> Payload:
         ):
             worst = np.nan_to_num(np.abs(state["send"]), nan=np.inf).max(axis=1).argmax()
             raise divergence(problem.losses.shard.ids[worst], order["round"], solver.remedy)
-    return {"send": state["send"][problem.boundary], "sums": sums}
+    return {"send": state.get("told", state["send"])[problem.boundary], "sums": sums}
 
 
 @operation
 def collect(node: Node) -> Payload:
-    return {"shared": node.saved["state"]["w"], "private": node.saved["state"]["private"]}
+    saved, state = node.saved["problem"], node.saved["state"]
+    return {
+        "shared": node.told(Scope(**saved["scope"]), state["w"], saved["began"]),
+        "private": state["private"],
+    }
 
 
 @operation

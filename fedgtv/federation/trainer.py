@@ -1,5 +1,6 @@
 """What the coordinator can have the clients do, in terms of models rather than messages."""
 
+import math
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from fedgtv.arrays import Array
+from fedgtv.conditions.tolerance import tolerant_solver
 from fedgtv.data import Encoding
 from fedgtv.federation import rounds
 from fedgtv.federation.coordinator import Federation, Shapes
@@ -23,6 +25,8 @@ from fedgtv.options import Plan
 from fedgtv.solvers.base import Solver
 from fedgtv.solvers.choice import choose_solver
 
+MOST_PATIENCE = 10  # tuning takes at most this many times its usual rounds on a slow network
+CORRUPTED_ROUNDS = 500
 _versions = count()
 
 
@@ -55,21 +59,23 @@ class Trainer:
     learner: Learner
     solver: Solver
     scope: Scope = Scope()
+    barred: Array | None = None
+    """A mask of clients that are not believed, and so count for nothing in a pooled model."""
 
     @classmethod
     def set_up(cls, federation: Federation, plan: Plan) -> "Trainer":
         """Fit the encoding from the nodes' sums, size the model and choose the solver."""
-        replies = federation.ask("summarise", lambda node: {"positions": federation.members[node]})
+        replies = federation.ask("summarise", lambda node: {})
         summaries = [reply["summary"] for reply in replies.values()]
         encoding = Encoding.from_summaries(summaries, task=plan.model and plan.model.task)
         schema = Schema(encoding.task, encoding.n_classes, tuple(encoding.feature_shape), plan.options.seed)
         model = plan.model or model_for(schema)
         if model.needs_moments:
-            _brief_nodes(federation, encoding, schema)
+            brief_nodes(federation, encoding, schema)
             schema = _with_moments(federation, schema)
         learner = model.prepare(schema)
-        solver = choose_solver(plan.solver, learner, plan.penalty)
-        _brief_nodes(federation, encoding, schema)
+        solver = solver_for(plan, learner)
+        brief_nodes(federation, encoding, schema)
         return cls(federation, plan, encoding, schema, model, learner, solver)
 
     @property
@@ -82,14 +88,23 @@ class Trainer:
 
     @property
     def counts(self) -> Array:
-        """Each client's rows in this scope; 0 for a lost client."""
+        """Each client's rows in this scope; 0 for a lost or barred client."""
         counts = self.federation.roster.counts.copy()
         counts[self.federation.lost] = 0
+        if self.barred is not None:
+            counts[self.barred] = 0
         return (
             counts
             if self.scope.fold is None
             else counts - fold_counts(counts, self.scope.fold, self.schema.seed)
         )
+
+    @property
+    def honest(self) -> Array:
+        """The clients that do not lie. This is ground truth: it says whose scores exist, and steers no method."""
+        if self.plan.conditions is None:
+            return np.ones(self.n_clients, bool)
+        return ~np.logical_or(*self.plan.conditions.liars(self.schema.seed, self.n_clients))
 
     def folds(self, most: int) -> list["Trainer"]:
         """Trainers that each leave one fold out, for up to `most` folds that leave rows on both sides."""
@@ -109,7 +124,7 @@ class Trainer:
             federation.members = dict(
                 zip(federation.members, place(graph, len(federation.members)), strict=True)
             )
-            _brief_nodes(federation, self.encoding, self.schema)
+            brief_nodes(federation, self.encoding, self.schema)
 
     def initial(self) -> Models:
         starts = self.learner.initial(), self.learner.initial_private()
@@ -131,13 +146,30 @@ class Trainer:
         elif self.learner.convex and (alone := np.diff(coupling.indptr) == 0).any():
             # Only a cold start gives a client without neighbours its minimum-norm fit.
             start = replace(start, shared=np.where(alone[:, None], self.learner.initial(), start.shared))
-        limits = {"tol": tol, "max_rounds": max_rounds or self.solver.default_rounds, "resumable": resumable}
-        return rounds.solve(self.federation, self.solver, coupling, self.scope, start, **limits)
+        solver, conditions = self.solver, self.plan.conditions
+        if conditions and not coupling.nnz:  # nothing is sent, so the network does not matter
+            solver, conditions = choose_solver(self.plan.solver, self.learner, self.plan.penalty), None
+        budget = max_rounds or solver.default_rounds
+        if conditions and not (resumable and max_rounds):  # only the user's own limit is kept to the round
+            if conditions.corrupted:  # fresh noise in every round leaves nothing to converge to
+                budget = min(budget, CORRUPTED_ROUNDS)
+            budget = math.ceil(budget * min(1 + conditions.lag, MOST_PATIENCE))
+        limits: dict[str, Any] = {"tol": tol, "max_rounds": budget, "resumable": resumable}
+        return rounds.solve(
+            self.federation, solver, coupling, self.scope, start, conditions, self.schema.seed, **limits
+        )
+
+    def account(self) -> dict[str, Any] | None:
+        """The run's privacy guarantee, if it has one."""
+        return None
 
     def evaluate(self, models: Models, kind: str) -> Scores:
         """Score each client's model on its "train", "validation" or "test" rows."""
         shapes: Shapes = {"loss": (), "score": (), "counts": ()}
-        return Scores(**self._gather("evaluate", vars(models), shapes, kind=kind))
+        answer = self._gather("evaluate", vars(models), shapes, kind=kind)
+        for values in answer.values():  # liars report no scores
+            values[~self.honest] = 0
+        return Scores(**answer)
 
     def local_objective(self, models: Models) -> Array:
         """L_i, as it stands in the GTVMin objective."""
@@ -189,8 +221,14 @@ class Trainer:
             return None
         federation, exported = self.federation, [b""] * self.n_clients
         scope = {"scope": vars(self.scope)}
+
+        def sound(node: int, reply: Payload) -> bool:
+            items = reply.get("exported")
+            whole = isinstance(items, list) and len(items) == len(federation.members[node])
+            return whole and all(isinstance(item, np.ndarray) for item in reply["exported"])
+
         for node, reply in federation.ask(
-            "export", lambda node: scope | federation.rows_for(node, vars(models))
+            "export", lambda node: scope | federation.rows_for(node, vars(models)), sound=sound
         ).items():
             for client, item in zip(federation.members[node], reply["exported"], strict=True):
                 exported[client] = item.tobytes()
@@ -202,14 +240,19 @@ class Trainer:
         return self.federation.gather(operation, each, shapes, sent, scope=vars(self.scope), **common)
 
 
-def _brief_nodes(federation: Federation, encoding: Encoding, schema: Schema) -> None:
+def solver_for(plan: Plan, learner: Learner) -> Solver:
+    return (tolerant_solver if plan.conditions else choose_solver)(plan.solver, learner, plan.penalty)
+
+
+def brief_nodes(federation: Federation, encoding: Encoding, schema: Schema) -> None:
     setup = {
         "encoding": encoding.to_dict(),
         "schema": vars(schema),
         "mean_count": federation.roster.counts.mean(),
+        "n_clients": len(federation.roster.ids),
         "version": next(_versions),
     }
-    federation.ask("set_up", lambda node: {**setup, "positions": federation.members[node]})
+    federation.tell("set_up", lambda node: {**setup, "positions": federation.members[node]})
 
 
 def _with_moments(federation: Federation, schema: Schema) -> Schema:

@@ -39,6 +39,11 @@ class Solver(ABC):
     convex_only: ClassVar[bool] = False
     stochastic: ClassVar[bool] = False
     """Whether it trains for its budget of rounds, so that missing the tolerance is no surprise."""
+    tolerant: ClassVar[bool] = False
+    """Whether it still finds the solution when clients skip rounds and what they hear is old or inexact.
+
+    Such a solver sets state["w"] = state["send"] first, and makes no use of `Heard.stacked`.
+    """
     default_rounds: ClassVar[int] = 20_000
     remedy: ClassVar[str] = "check the model's gradient and the scale of the data"
     """What to change if it diverges."""

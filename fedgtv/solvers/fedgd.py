@@ -18,6 +18,7 @@ class FedGD(Solver):
 
     step_size: float | None = None
 
+    tolerant = True
     default_rounds = 100_000
     remedy = "lower the solver's step_size"
 

@@ -21,6 +21,7 @@ class FedRelax(Solver):
 
     needs = ("gradient",)
     convex_only = True
+    tolerant = True
 
     def __post_init__(self) -> None:
         checks.number("damping", self.damping, positive=True, at_most=1)

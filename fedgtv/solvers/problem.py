@@ -52,6 +52,12 @@ class Problem:
         return np.repeat(np.arange(self.n_clients), self.edge_counts)
 
     @cached_property
+    def edge_weights(self) -> sparse.csr_array:
+        """(own clients, stored entries): adds up a vector per entry, each times its alpha A_ij."""
+        entries = self.coupling.data, np.arange(self.coupling.nnz), self.coupling.indptr
+        return sparse.csr_array(entries, (self.n_clients, self.coupling.nnz))
+
+    @cached_property
     def inside(self) -> sparse.csr_array:
         return self.coupling[:, : self.n_clients] if len(self.outsiders) else self.coupling
 
@@ -79,6 +85,9 @@ class Heard:
     own: Array
     outsiders: Array
 
+    lag = 0.0
+    """About how many rounds late the vectors are."""
+
     @cached_property
     def stacked(self) -> Array:
         """A vector per column of the coupling."""
@@ -87,3 +96,11 @@ class Heard:
     def weighted_sum(self) -> Array:
         """alpha sum_j A_ij v_j for each own client."""
         return self.problem.coupling @ self.stacked
+
+    def weighted_echo(self) -> Array:
+        """alpha sum_j A_ij (client j's copy of v_i). A sender knows what has arrived."""
+        return self.problem.degree[:, None] * self.own
+
+    def by_edge(self) -> tuple[Array, Array]:
+        """For each stored entry ij of the coupling: client i's copy of v_j, and client j's copy of v_i."""
+        return self.stacked[self.problem.coupling.indices], self.own[self.problem.receivers]

@@ -1,0 +1,112 @@
+"""A method of multipliers that keeps its fixed points when messages are late, lost or rounded."""
+
+import math
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+
+from fedgtv.arrays import Array
+from fedgtv.models.user_code import SteppedLosses
+from fedgtv.penalties import Squared
+from fedgtv.solvers.base import Progress, Scalars, Solver, State, divide_rows, dot
+from fedgtv.solvers.problem import Heard, Problem
+
+FIRMNESS = 0.4  # the edges' pull towards the neighbours, as a share of the losses' largest curvature
+DAMPING = 1.1  # at 1, the clients of a bipartite graph could swap their vectors for ever
+EPOCH, EPOCH_GROWTH = 10, 1.2
+RATE = 0.6  # over 1 + lag; near 1 the multipliers begin to oscillate
+
+
+@dataclass(frozen=True)
+class Asynchronous(Solver):
+    """With c_ij = alpha A_ij, h_ij client i's copy of w_j, and prox that of the penalty's conjugate:
+
+        f_i = sum_j c_ij prox(u_ij + sigma (w_i - h_ij))
+        w_i = argmin L_i(w) + f_i'w + s_i / 2 ||w - w_i||^2,   s_i about sigma sum_j c_ij
+        u_ij += rate (prox(u_ij + sigma (h_ji - h_ij)) - u_ij)
+
+    Both ends of an edge know both copies, so u_ij = -u_ji whatever the network does, and every fixed point solves
+    GTVMin. The rate falls as the network's lag grows. The squared penalty needs only each client's sum of c_ij u_ij.
+    """
+
+    needs = ("gradient",)
+    squared_only = False
+    convex_only = True
+    tolerant = True
+
+    def node_step(self, problem: Problem, state: State, heard: Heard, order: Scalars) -> dict[str, float]:
+        W = state["w"] = state["send"]
+        squared = isinstance(problem.penalty, Squared)
+        if order["round"] == 1:
+            state["u"] = np.zeros((len(W) if squared else problem.coupling.nnz, W.shape[1]), W.dtype)
+            return self._measure(problem, state)
+        sigma, rate = order["sigma"], RATE / (1 + heard.lag)
+        force, gain = (_squared_force if squared else _edge_force)(problem, state, heard, sigma, rate)
+        strength = DAMPING * gain * problem.degree
+        state["send"] = problem.losses.proximal(W - divide_rows(force, strength), strength, W, order["round"])
+        return _travel(problem, state) if order["measure"] and not squared else {}
+
+    def _measure(self, problem: Problem, state: State) -> dict[str, float]:
+        """How stiff the losses are, and how heavy the edges."""
+        W, losses = state["w"], problem.losses
+        if "smoothness" in problem.learner.offers:
+            stiffness = losses.smoothness()
+        else:  # the reach is known only after a pass
+            losses.proximal(W, np.zeros(len(W)), W, 1)
+            stiffness = 1 / cast(SteppedLosses, losses).reach()
+        return {"stiffness": float(stiffness[problem.degree > 0].sum()), "load": float(problem.degree.sum())}
+
+    def coordinator_step(self, progress: Progress) -> Scalars | None:
+        if super().coordinator_step(progress) is None:
+            return None
+        sums, memory = progress.sums, progress.memory
+        if "load" in sums:
+            memory["sigma"] = FIRMNESS * (sums["stiffness"] or 1.0) / (sums["load"] or 1.0)
+        if sums.get("w_travel") and sums.get("u_travel") and self.convex_only:
+            memory["sigma"] = math.sqrt(memory["sigma"] * math.sqrt(sums["u_travel"] / sums["w_travel"]))
+        measure = progress.round >= memory.get("next", 0)
+        if measure:
+            memory["next"] = progress.round * EPOCH_GROWTH + EPOCH
+        return {"sigma": memory["sigma"], "measure": measure}
+
+
+@dataclass(frozen=True)
+class AsynchronousTraining(Asynchronous):
+    """The same, with a local pass in place of the argmin, for models that need not be convex."""
+
+    needs = ("gradient", "reach")
+    convex_only = False
+    stochastic = True
+    default_rounds = 200
+    remedy = "lower the model's learning_rate, or check its gradient"
+
+
+def _squared_force(
+    problem: Problem, state: State, heard: Heard, sigma: float, rate: float
+) -> tuple[Array, float]:
+    """The edges' force on each client, and how fast it grows with w_i for each unit of coupling."""
+    keep, theirs, U = 2 / (2 + sigma), heard.weighted_sum(), state["u"]
+    force = keep * (U + sigma * (problem.degree[:, None] * state["w"] - theirs))
+    state["u"] = U + rate * (keep * (U + sigma * (heard.weighted_echo() - theirs)) - U)
+    return force, keep * sigma
+
+
+def _edge_force(
+    problem: Problem, state: State, heard: Heard, sigma: float, rate: float
+) -> tuple[Array, float]:
+    (theirs, ours), U, ones = heard.by_edge(), state["u"], np.ones(problem.coupling.nnz)
+    pulls = problem.penalty.dual_prox(U + sigma * (state["w"][problem.receivers] - theirs), ones, sigma)
+    state["u"] = U + rate * (problem.penalty.dual_prox(U + sigma * (ours - theirs), ones, sigma) - U)
+    return problem.edge_weights @ pulls, sigma
+
+
+def _travel(problem: Problem, state: State) -> dict[str, float]:
+    """How far vectors and multipliers went since the last call. The best sigma is about their ratio."""
+    W, U = state["w"], state["u"]
+    moved, turned = W - state.get("w_mark", W), U - state.get("u_mark", U)
+    state["w_mark"], state["u_mark"] = W, U
+    return {
+        "w_travel": dot(problem.degree[:, None] * moved, moved),
+        "u_travel": dot(problem.coupling.data[:, None] * turned, turned),
+    }
