@@ -10,10 +10,9 @@ from inspect import signature
 from pathlib import Path
 from typing import Any
 
-from charset_normalizer import from_path
-
 from fedgtv import datasets, plugins
 from fedgtv.data import FederatedData, read_table
+from fedgtv.data.delimited import read_text
 from fedgtv.errors import InputError, unknown
 from fedgtv.options import Options
 
@@ -102,7 +101,7 @@ def read_toml(path: Path) -> Table:
     if path.stat().st_size > LARGEST_FILE:
         raise InputError(f"{path} is larger than {LARGEST_FILE:,} bytes, the limit for a scenario")
     try:
-        return _with_plain_keys(tomllib.loads(str(from_path(path).best())))
+        return _with_plain_keys(tomllib.loads(read_text(path, notes=[])))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}") from None
 

@@ -100,9 +100,11 @@ class Federation:
         """Per-client answers in roster order, with zeros for lost clients."""
         stacked = {}
         for name in names:
-            shape = Counter(reply[name].shape[1:] for reply in replies.values()).most_common(1)[0][0]
+            # A node without rows cannot know how long a user's encoder makes its vectors.
+            filled = {node: reply for node, reply in replies.items() if reply[name].size} or replies
+            shape = Counter(reply[name].shape[1:] for reply in filled.values()).most_common(1)[0][0]
             stacked[name] = np.zeros((len(self.roster.ids), *shape))
-            for node, reply in replies.items():
+            for node, reply in filled.items():
                 if node in self.members and reply[name].shape[1:] != shape:
                     self.lose(node, f"its {name!r} has another shape than the other nodes'")
                 elif node in self.members:

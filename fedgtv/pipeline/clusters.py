@@ -74,7 +74,7 @@ def _with_models(trainer: Trainer, models: Models, labels: Array) -> tuple[Array
         "sizes": np.bincount(labels).tolist(),
         "score": scores.mean(per_client),
         "loss": scores.mean(scores.loss),
-        **recovery(labels, roster.true_clusters),
+        **recovery(labels, roster.true_clusters, trainer.honest),
     }
     if roster.groups is not None:
         codes, names = pd.factorize(roster.groups, sort=True)

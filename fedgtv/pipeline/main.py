@@ -10,8 +10,10 @@ from fedgtv.arrays import Array
 from fedgtv.baselines import choose_baselines, train_baseline
 from fedgtv.clustering.groups import encode_groups
 from fedgtv.clustering.limits import require_dimensions
+from fedgtv.conditions.tolerance import name_of
 from fedgtv.errors import FedGTVWarning, some
 from fedgtv.federation.coordinator import Federation
+from fedgtv.federation.private_trainer import PrivateTrainer
 from fedgtv.federation.rounds import Solution
 from fedgtv.federation.trainer import Trainer
 from fedgtv.graphs.matrices import quality
@@ -20,8 +22,8 @@ from fedgtv.pipeline.certificates import Certifier
 from fedgtv.pipeline.clusters import find_clusters
 from fedgtv.pipeline.scoring import judged_rows, recovery, score_fit
 from fedgtv.pipeline.selection import Selection, select
+from fedgtv.pipeline.vetting import set_aside
 from fedgtv.results import Results
-from fedgtv.solvers.choice import solver_name
 
 
 def coordinate(federation: Federation, plan: Plan) -> Results:
@@ -29,7 +31,7 @@ def coordinate(federation: Federation, plan: Plan) -> Results:
     if isinstance(plan.n_clusters, int):
         n = len(roster.ids)
         require_dimensions(plan.n_clusters, n, len(encode_groups(roster.groups, n).names))
-    trainer = Trainer.set_up(federation, plan)
+    trainer = (PrivateTrainer if plan.privacy else Trainer).set_up(federation, plan)
     baselines = choose_baselines(plan.options.baselines, trainer)
 
     selection, untuned = select(trainer), trainer
@@ -39,24 +41,38 @@ def coordinate(federation: Federation, plan: Plan) -> Results:
     models = solution.models
     # Handing the finished parameters to the coordinator is no part of training them.
     cost = {"rounds": len(ledger) - 1, "bytes": ledger.bytes_since(0) - models.shared.nbytes}
-    notes = [*roster.notes, *trainer.encoding.notes, *selection.notes, *_warn(trainer, selection, solution)]
+    notes = [
+        *federation.roster.notes,
+        *trainer.encoding.notes,
+        *selection.notes,
+        *_warn(trainer, selection, solution),
+    ]
 
-    clusters = find_clusters(trainer, models, selection.n_clusters)
+    clusters = find_clusters(*set_aside(trainer, models, selection.graph), selection.n_clusters)
     ledger.phase = "scoring"
     figures, scores = score_fit(trainer, models)
-    methods = {"gtvmin": figures | recovery(clusters.columns.get("cluster"), roster.true_clusters) | cost}
+    methods = {
+        "gtvmin": figures
+        | recovery(clusters.columns.get("cluster"), roster.true_clusters, trainer.honest)
+        | cost
+    }
     known = {"rows": roster.counts, "group": roster.groups, "true_cluster": roster.true_clusters}
     columns = {name: column for name, column in known.items() if column is not None}
     columns |= clusters.columns | {"score": scores}
-    certifier = Certifier(trainer, selection.graph, selection.alpha, _setting(trainer)["penalty"], models)
-    local_losses, certificates = certifier.losses, certifier.of_clusters(clusters.columns.get("cluster"))
+    local_losses, certificates = np.full(trainer.n_clients, np.nan), []
+    if not plan.privacy and trainer.honest.all():  # the bound needs every client's exact loss and true vector
+        certifier = Certifier(trainer, selection.graph, selection.alpha, _setting(trainer)["penalty"], models)
+        local_losses, certificates = certifier.losses, certifier.of_clusters(clusters.columns.get("cluster"))
     exported = trainer.export(models)
     for name in baselines:
         fit, spent = train_baseline(name, untuned)
         ledger.phase = "scoring"
         figures, columns[f"score_{name}"] = score_fit(trainer, fit.models)
         methods[name] = (
-            figures | recovery(fit.labels, roster.true_clusters) | spent | {"settings": fit.settings}
+            figures
+            | recovery(fit.labels, roster.true_clusters, trainer.honest)
+            | spent
+            | {"settings": fit.settings}
         )
 
     summary = {
@@ -71,6 +87,8 @@ def coordinate(federation: Federation, plan: Plan) -> Results:
         "methods": methods,
         "clusters": clusters.record,
         "certificates": certificates,
+        "privacy": trainer.account(),
+        "lying_clients": [str(roster.ids[client]) for client in np.flatnonzero(~trainer.honest)],
         "lost_clients": [str(roster.ids[client]) for client in federation.lost],
         "notes": notes + clusters.notes,
     }
@@ -101,7 +119,7 @@ def _setting(trainer: Trainer) -> dict[str, Any]:
         "model": type(trainer.model).__name__,
         "ridge": trainer.learner.ridge,
         "penalty": type(trainer.plan.penalty).__name__.lower(),
-        "solver": solver_name(trainer.solver),
+        "solver": name_of(trainer.solver),
     }
 
 
@@ -115,7 +133,8 @@ def _warn(trainer: Trainer, selection: Selection, solution: Solution) -> list[st
         texts.append(
             f"Client {names} has no rows and no neighbours to learn from, so it keeps the initial model."
         )
-    if not (solution.converged or trainer.solver.stochastic):
+    noisy = trainer.plan.conditions and trainer.plan.conditions.corrupted
+    if not (solution.converged or trainer.solver.stochastic or noisy):
         texts.append(
             f"GTVMin did not converge in {solution.rounds:,} rounds (residual {solution.residual:.1e}, "
             f"tol {trainer.plan.options.tol:g}); raise max_rounds."

@@ -7,6 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from fedgtv.arrays import Array
+from fedgtv.federation.effort import effort_of
 from fedgtv.federation.ledger import Tree
 from fedgtv.federation.rounds import Models
 from fedgtv.federation.trainer import Trainer
@@ -14,7 +15,7 @@ from fedgtv.graphs.base import Clients, GraphRule
 from fedgtv.graphs.domain import Attributes
 from fedgtv.graphs.learned import Learned
 from fedgtv.graphs.matrices import from_pairs
-from fedgtv.pipeline import partitions
+from fedgtv.pipeline import partitions, vetting
 from fedgtv.pipeline.alphas import Scale
 from fedgtv.pipeline.partitions import Partition
 from fedgtv.pipeline.rewiring import rewire
@@ -87,7 +88,15 @@ class Proposals:
     @cached_property
     def random(self) -> Proposal:
         """An expander, on which every client is drawn towards the federation's mean."""
-        return Proposal(_rings(np.zeros(self.trainer.n_clients, int), self.trainer.schema.seed))
+        if vetting.is_wary(self.trainer):
+            return Proposal(
+                vetting.without(self._expander, vetting.shut_out((self.earlier or self).rewired.graph))
+            )
+        return Proposal(self._expander)
+
+    @property
+    def _expander(self) -> sparse.csr_array:
+        return _rings(np.zeros(self.trainer.n_clients, int), self.trainer.schema.seed)
 
     @cached_property
     def rewired(self) -> Proposal:
@@ -104,12 +113,17 @@ class Proposals:
             partition, tried = partitions.search(trainer, models)
             return vars(partition) | {"tried": list(tried.items())}
 
-        trainer = self.trainer
-        models = (self.earlier or self).rewired.start or trainer.initial()
+        rewired = (self.earlier or self).rewired
+        trainer, models = vetting.set_aside(
+            self.trainer, rewired.start or self.trainer.initial(), rewired.graph
+        )
         trainer.ledger.phase = "cutting"
         found = trainer.ledger.stage("partition", compute)
         self.counts_tried = dict(found["tried"])
-        return Partition(found["labels"], found["centres"])
+        labels, centres = found["labels"], found["centres"]
+        if trainer.barred is not None:
+            labels = vetting.second_chance(trainer, trainer.barred, labels, centres, models.private)
+        return Partition(labels, centres)
 
     @cached_property
     def cut(self) -> Proposal:
@@ -120,10 +134,15 @@ class Proposals:
         kept = sparse.csr_array((edges.data[inside], (edges.row[inside], edges.col[inside])), edges.shape)
         graph = kept.maximum(_rings(labels, self.trainer.schema.seed))
         private = (rewired.start or self.trainer.initial()).private
-        return Proposal(graph, Models(self.partition.centres[labels], private))
+        start = Models(self.partition.centres[labels], private)
+        if vetting.is_wary(self.trainer):
+            graph = vetting.vetted(
+                self.trainer, graph, self.scale.alpha(graph, effort_of(self.trainer).pass_level), start
+            )
+        return Proposal(graph, start)
 
     def _with_nobody_alone(self, graph: sparse.csr_array) -> sparse.csr_array:
-        alone = sparse.diags_array((np.diff(graph.indptr) == 0) * 1.0) @ self.random.graph
+        alone = sparse.diags_array((np.diff(graph.indptr) == 0) * 1.0) @ self._expander
         return sparse.csr_array(graph.maximum(alone.maximum(alone.T)))
 
 

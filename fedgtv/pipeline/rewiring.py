@@ -11,6 +11,7 @@ from fedgtv.federation.trainer import Trainer
 from fedgtv.graphs.learned import Learned
 from fedgtv.graphs.matrices import from_neighbours
 from fedgtv.pipeline.alphas import Scale
+from fedgtv.pipeline.vetting import chosen_means, is_wary, vetted
 
 NEARBY = 16  # candidates drawn from the neighbours, and as many from theirs
 PROGRESS = 0.03  # a pass that lowers the chosen models' loss by less than this share makes no progress
@@ -32,9 +33,12 @@ def rewire(
         losses = trainer.candidate_losses(models.shared, candidates, models.private)
         chosen, loss = _best(candidates, losses, settings.degree(trainer.n_clients), trainer.counts > 0)
         stalled = 0 if loss < (1 - PROGRESS) * state["loss"] else state["stalled"] + 1
+        graph = _linked(chosen, graph, trainer.counts > 0)
+        if is_wary(trainer):
+            graph = vetted(trainer, graph, alpha, chosen_means(models, chosen))
         return {
             **vars(models),
-            "graph": _linked(chosen, graph, trainer.counts > 0),
+            "graph": graph,
             "chosen": chosen,
             "loss": min(loss, state["loss"]),
             "stalled": stalled,
@@ -42,6 +46,8 @@ def rewire(
             "done": stalled >= PATIENCE or state["passes"] + 1 >= (settings.passes or effort.passes),
         }
 
+    if is_wary(trainer) and start is None:
+        graph = vetted(trainer, graph, scale.alpha(graph, effort.pass_level), trainer.initial())
     begin = {"graph": graph, "chosen": np.empty((trainer.n_clients, 0), int), "loss": np.inf, "stalled": 0}
     end = trainer.ledger.repeat(
         "rewire", {**begin, **vars(start or trainer.initial()), "passes": 0}, one_pass

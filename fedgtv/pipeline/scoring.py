@@ -34,18 +34,20 @@ def score_fit(trainer: Trainer, models: Models) -> tuple[dict[str, Any], Array]:
     return figures | _parameter_error(trainer, models.shared), per_client
 
 
-def recovery(labels: Array | None, truth: Array | None) -> dict[str, float]:
+def recovery(
+    labels: Array | None, truth: Array | None, among: Array | slice = slice(None)
+) -> dict[str, float]:
     if labels is None or truth is None:
         return {}
-    truth = np.unique(truth, return_inverse=True)[1]
+    labels, truth = labels[among], np.unique(truth, return_inverse=True)[1][among]
     return {"ari": adjusted_rand_score(truth, labels), "nmi": normalized_mutual_info_score(truth, labels)}
 
 
 def _parameter_error(trainer: Trainer, parameters: Array) -> dict[str, float]:
-    """The mean over clients of ||w - true w||^2. A truth that is one entry short has a zero intercept."""
+    """The honest clients' mean ||w - true w||^2. A truth that is one entry short has a zero intercept."""
     truth = trainer.federation.roster.true_parameters
     if truth is None or not trainer.learner.parametric or parameters.shape[1] - truth.shape[1] not in (0, 1):
         return {}
-    errors = parameters.copy()
-    errors[:, : truth.shape[1]] -= truth
+    errors = parameters[trainer.honest]
+    errors[:, : truth.shape[1]] -= truth[trainer.honest]
     return {"parameter_error": float(np.vdot(errors, errors) / len(errors))}

@@ -30,7 +30,7 @@ class Problem:
     def draw(cls, n: int, d: int) -> "Problem":
         data, random = clustered_regression(n, 4, d, 5, n_test=0), np.random.default_rng(0)
         by_cluster = np.argsort(np.asarray(data.true_clusters), kind="stable")
-        first, second = random.integers(n, size=(2, 5 * n))
+        first, second = np.repeat(np.arange(n), 5), random.integers(n, size=5 * n)
         inside = first // (n // 4) * (n // 4) + second % (n // 4)
         second = np.where(random.random(5 * n) < WRONG_SHARE, second, inside)
         return cls(data, from_pairs(n, by_cluster[first], by_cluster[second]))

@@ -13,7 +13,7 @@ from simulations.benchmarks.problems import Problem, fastest
 from simulations.tables import print_table
 
 ALPHAS = (0.01, 0.1, 1.0, 10.0)
-L2_TOL = 1e-4  # enough for an objective within 1e-4, which the table shows
+L2_TOL = 2e-5  # enough for an objective within 1e-4, which the table shows
 
 
 def rounds_by_alpha(problem: Problem) -> None:
