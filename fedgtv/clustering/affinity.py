@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import networkx as nx
 import numpy as np
@@ -34,7 +34,7 @@ class LandmarkKernel:
         return self.membership @ (self.kernel @ (self.membership.T @ X))
 
 
-Weights = np.ndarray | sparse.csr_array | LandmarkKernel
+Weights: TypeAlias = np.ndarray | sparse.csr_array | LandmarkKernel
 
 
 def symmetric_product(W: Weights, X: np.ndarray) -> np.ndarray:

@@ -63,7 +63,8 @@ def admm_figures(result: Embedding, exact: Embedding) -> dict[str, Any]:
 
 def speed(data: Path | None) -> None:
     """s-FSC gets the faster of ARPACK's default subspace, 2k + 1 vectors, and its authors' 4k."""
-    times, accuracy = [], []
+    times: list[dict[str, Any]] = []
+    accuracy = []
     for case in headline_cases(data):
         ours, result = timed(case, "auto")
         runs = {size: timed(case, partial(s_fsc, per_vector=size)) for size in (2, 4)}
@@ -88,7 +89,7 @@ def speed(data: Path | None) -> None:
             }
             | admm_figures(approximate, exact)
         )
-    means = {name: geometric_mean(row[name] for row in times) for name in times[0] if "/" in name}  # type: ignore[misc]
+    means = {name: geometric_mean(row[name] for row in times) for name in times[0] if "/" in name}
     print_table([*times, {"graph": "geometric mean", **means}])
     print_table(accuracy)
 

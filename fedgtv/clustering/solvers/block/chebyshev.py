@@ -12,8 +12,8 @@ MAX_DEGREE = 300
 SINGLE_DOWN_TO = 1e-5  # the residual below which a filter needs double precision
 SINGLE_PASSES = 12
 # Logarithms: how far one vector may outgrow another before it drowns it, and grow before it overflows.
-DROWNING = {np.float32: 12.0, np.float64: 16.0}
-OVERFLOW = {np.float32: 40.0, np.float64: 300.0}
+DROWNING: dict[type, float] = {np.float32: 12.0, np.float64: 16.0}
+OVERFLOW: dict[type, float] = {np.float32: 40.0, np.float64: 300.0}
 
 
 def refine(

@@ -47,7 +47,7 @@ class Basis:
         X, first = orthonormalize(X - recent.T @ (recent @ X))
         # The next block is made from two, so both must be cleaned.
         follows = self.drifted
-        self.drifted = not follows and np.linalg.norm(self.sums @ X) > self.drift * LANE
+        self.drifted = not follows and float(np.linalg.norm(self.sums @ X)) > self.drift * LANE
         X = X - recent.T @ (recent @ X)
         if follows or self.drifted:
             X -= self.products.within(self.rows[: self.size], X)
