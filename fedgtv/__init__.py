@@ -15,9 +15,12 @@ _HOMES = {
     "simulate": "fedgtv.simulation",
     "Run": "fedgtv.run",
     "load_run": "fedgtv.run",
+    "sweep": "fedgtv.studies",
+    "load_study": "fedgtv.studies",
+    "certify": "fedgtv.certification",
     "check_model": "fedgtv.model_check",
 }
-_SUBPACKAGES = ("clustering", "datasets", "graphs", "models", "solvers")
+_SUBPACKAGES = ("clustering", "datasets", "graphs", "models", "plots", "solvers")
 __all__ = list(_HOMES)
 
 

@@ -107,6 +107,11 @@ class Run:
         score = f"{summary['scored_on']} {summary['metric']} {ours['score']:.4g}"
         return f"Run({len(self.client_ids):,} clients{clusters}, alpha {self.alpha:g}, {score})"
 
+    def _repr_html_(self) -> str:
+        from fedgtv.report import run_summary  # loads matplotlib
+
+        return run_summary(self._results)
+
     @cached_property
     def _learner(self) -> Learner:
         learner = self.model.prepare(self._results.schema)

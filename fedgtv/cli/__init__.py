@@ -9,6 +9,7 @@ import typer
 from fedgtv.cli.new import new
 from fedgtv.cli.predict import predict
 from fedgtv.cli.run import run
+from fedgtv.cli.sweep import sweep
 from fedgtv.errors import InputError, RunError
 
 app = typer.Typer(
@@ -18,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (run, predict, new):
+for command in (run, predict, sweep, new):
     app.command()(command)
 
 

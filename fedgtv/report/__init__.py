@@ -1,7 +1,5 @@
-"""Reports."""
+"""Self-contained HTML pages, and the plots in them."""
 
-from fedgtv.results import Results
+from fedgtv.report.run_page import run_report, run_summary
 
-
-def run_report(results: Results) -> str:
-    return "<!doctype html><title>fedgtv</title>"
+__all__ = ["run_report", "run_summary"]

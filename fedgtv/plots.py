@@ -1,0 +1,125 @@
+"""The plots of the reports, for a `Run` or a `Study`.
+
+Each draws on `ax`, or on a new pyplot figure, and returns the axes. One that the run or study has nothing for
+raises an `InputError` that says why.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from matplotlib import pyplot
+from matplotlib.axes import Axes
+
+from fedgtv.errors import InputError
+from fedgtv.report import run_plots
+from fedgtv.report.pages import PANEL
+from fedgtv.results import Results
+from fedgtv.run import Run
+from fedgtv.studies import Study, plotting
+from fedgtv.studies.page import plotted_axes
+
+__all__ = [
+    *("scores", "graph", "embedding", "convergence", "alpha_path", "group_shares", "bounds"),
+    *("curves", "phase_diagram"),
+]
+
+
+def scores(run: Run, ax: Axes | None = None) -> Axes:
+    """Each method's score over all clients, and over the worst tenth of them."""
+    return _of_run(run_plots.scores, run, ax)
+
+
+def graph(run: Run, ax: Axes | None = None) -> Axes:
+    """The graph, coloured by cluster. Of a large one, a uniform sample of the edges."""
+    return _of_run(run_plots.graph, run, ax)
+
+
+def embedding(run: Run, ax: Axes | None = None) -> Axes:
+    """The first two principal components of what was clustered: colours are clusters, and shapes groups."""
+    return _of_run(run_plots.embedding, run, ax)
+
+
+def convergence(run: Run, ax: Axes | None = None) -> Axes:
+    """The residual in each round of the final solve."""
+    return _of_run(run_plots.convergence, run, ax)
+
+
+def alpha_path(run: Run, ax: Axes | None = None) -> Axes:
+    """The first fold's validation loss against alpha, for each graph that was tried."""
+    return _of_run(run_plots.alpha_path, run, ax)
+
+
+def group_shares(run: Run, ax: Axes | None = None) -> Axes:
+    """Each group's share of the federation, of the fair clusters, and of the plain ones if they differ."""
+    return _of_run(run_plots.group_shares, run, ax)
+
+
+def bounds(run: Run, ax: Axes | None = None) -> Axes:
+    """Each cluster's observed deviation beside the theorem's two bounds."""
+    return _of_run(run_plots.bounds, run, ax)
+
+
+def curves(
+    study: Study,
+    measure: str | Sequence[str] = "score",
+    x: str | None = None,
+    where: Mapping[str, Any] | None = None,
+    against: str | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """The mean of one or more of the table's measures along the grid's axis `x`, with 95% confidence bands.
+
+    Each method, and each value of the other axes, gets a line; `where` fixes some, as {"method": "ifca"}.
+    With `against`, the points stand at that measure's mean and not at the values of `x`.
+    """
+    measures, where = [measure] if isinstance(measure, str) else list(measure), where or {}
+    along = x or [*_free_axes(study, where), "method"][0]
+    return _drawn(lambda ax: plotting.curves(study, ax, measures, along, where, against), ax)
+
+
+def phase_diagram(
+    study: Study,
+    measure: str = "ari",
+    x: str | None = None,
+    y: str | None = None,
+    where: Mapping[str, Any] | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """The mean of a measure over two axes of the grid. `where` fixes the others; the method is the first."""
+    free = _free_axes(study, {x, y, *(where or {})})
+    if len(free) < [x, y].count(None):
+        raise InputError("a phase diagram needs a study that varies two options")
+    across, up = x or free.pop(0), y or free.pop(0)
+    fixed = ({} if "method" in (x, y) else {"method": study.methods[0]}) | dict(where or {})
+
+    def draw(ax: Axes) -> None:
+        image = plotting.phase_diagram(study, ax, measure, across, up, fixed)
+        plotting.colour_bar(study, measure, image, [ax])
+        ax.set_title(plotting.setting(fixed), fontsize="medium")
+
+    return _drawn(draw, ax)
+
+
+def _free_axes(study: Study, taken: Any) -> list[str]:
+    if not isinstance(study, Study):
+        raise InputError(f"this plot takes a Study, not a {type(study).__name__}")
+    return [key for key in plotted_axes(study) if key not in taken]
+
+
+def _of_run(plot: Callable[[Results, Axes], None], run: Run, ax: Axes | None) -> Axes:
+    if not isinstance(run, Run):
+        raise InputError(f"this plot takes a Run, not a {type(run).__name__}")
+    return _drawn(lambda ax: plot(run._results, ax), ax)
+
+
+def _drawn(draw: Callable[[Axes], None], ax: Axes | None) -> Axes:
+    if ax is not None:
+        draw(ax)
+        return ax
+    figure, new = pyplot.subplots(figsize=PANEL, layout="constrained")
+    try:
+        draw(new)
+    except InputError:
+        pyplot.close(figure)
+        raise
+    return new

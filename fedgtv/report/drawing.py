@@ -1,0 +1,62 @@
+"""What all plots share: colours, axes and legends."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+from numpy.typing import ArrayLike
+
+from fedgtv.errors import InputError
+from fedgtv.report.wording import METHODS
+
+# Okabe and Ito's colours come first, since colour-blind readers tell them apart.
+COLOURS = (
+    *("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9"),
+    *("#6f4c9b", "#333333", "#999933", "#882255", "#44aa99", "#8c6d31"),
+)
+GREY = "#9aa3ad"
+MARKERS = "os^Dv<P>X*hp"
+
+
+class NothingToPlot(InputError):
+    """The run or study lacks what the plot shows. A report prints the reason in the plot's place."""
+
+
+def colour(index: int) -> str:
+    return COLOURS[index % len(COLOURS)]
+
+
+def marker(index: int) -> str:
+    return MARKERS[index % len(MARKERS)]
+
+
+def method_index(method: str) -> int:
+    """So that a method looks the same in every plot."""
+    return [*METHODS, method].index(method)
+
+
+def tidy(ax: Axes, x: str = "", y: str = "") -> None:
+    ax.set(xlabel=x, ylabel=y)
+    ax.spines[["top", "right"]].set_visible(False)
+
+
+def legend_above(ax: Axes, handles: Sequence[Any], labels: Sequence[str], columns: int = 3) -> None:
+    place: dict[str, Any] = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0.2}
+    spacing: dict[str, Any] = {"handletextpad": 0.4, "columnspacing": 1.2, "borderpad": 0}
+    ax.legend(handles, labels, ncols=columns, frameon=False, fontsize="small", **place, **spacing)
+
+
+def log_if_wide(axis: Axis, values: ArrayLike, ratio: float = 10) -> bool:
+    """Use a log scale if the finite values are positive and span `ratio`. Its labels need no mathtext."""
+    finite = np.asarray(values, float)[np.isfinite(values)]
+    if not len(finite) or finite.min() <= 0 or finite.max() < ratio * finite.min():
+        return False
+    axis.axes.set(**{f"{'x' if axis is axis.axes.xaxis else 'y'}scale": "log"})
+    narrow = finite.max() < 100 * finite.min()
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if narrow else (1,), numticks=7))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axis.set_minor_locator(NullLocator())
+    return True

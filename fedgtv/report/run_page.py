@@ -1,0 +1,62 @@
+"""A run's report, and its summary in a notebook."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from matplotlib.axes import Axes
+
+from fedgtv.report import layout, run_plots
+from fedgtv.report.pages import Picture, picture, render
+from fedgtv.report.wording import method_name, number
+from fedgtv.results import Results
+
+PLOTS = ("scores", "graph", "embedding", "convergence", "alpha_path", "group_shares", "bounds")
+
+
+def run_report(results: Results) -> str:
+    """One HTML page that needs no other file, no network and no script."""
+    pictures = {name: _picture(getattr(run_plots, name), results) for name in PLOTS}
+    phases = results.history.groupby("phase", sort=False)["bytes"].agg(["size", "sum"])
+    return render(
+        "run.html",
+        **_headlines(results),
+        pictures=pictures,
+        phases=phases.drop(index=list(results.summary["methods"]), errors="ignore").itertuples(),
+        certificates=run_plots.certificates(results),
+        plain_differs="cluster" in results.columns and run_plots.plain_differs(results),
+        layout=layout,
+        MOST_CLUSTERS=run_plots.MOST_CLUSTERS,
+    )
+
+
+def run_summary(results: Results) -> str:
+    """A piece of HTML without plots."""
+    return render("run_summary.html", **_headlines(results))
+
+
+def _picture(plot: Callable[[Results, Axes], None], results: Results) -> Picture:
+    return picture(lambda figure: plot(results, figure.subplots()))
+
+
+def _headlines(results: Results) -> dict[str, Any]:
+    summary = results.summary
+    return {"run": summary, "score_name": run_plots.score_name(summary), "verdict": _verdict(summary)}
+
+
+def _verdict(summary: dict[str, Any]) -> str:
+    """GTVMin against the best method that is not told the truth."""
+    scores = {name: figures["score"] for name, figures in summary["methods"].items()}
+    ours, sign = scores.pop("gtvmin"), 1 if summary["task"] == "regression" else -1
+    if math.isnan(ours):
+        return "GTVMin's models could not be scored."
+    opening = f"GTVMin's {run_plots.score_name(summary)} is {number(ours)}"
+    rivals = {name: score for name, score in scores.items() if name != "oracle" and not math.isnan(score)}
+    if not rivals:
+        return f"{opening}."
+    best = min(rivals, key=lambda name: sign * rivals[name])
+    relation = "better than" if sign * ours < sign * rivals[best] else "worse than"
+    if number(ours) == number(rivals[best]):
+        relation = "level with"
+    which = "the best baseline" if len(rivals) > 1 else "the baseline"
+    return f"{opening}, {relation} {which}, {method_name(best)}, at {number(rivals[best])}."

@@ -1,0 +1,147 @@
+"""What a study asks for: its grid, seeds and methods, and the cells that they make."""
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedgtv import checks
+from fedgtv.baselines import BASELINES
+from fedgtv.descriptions import describe_options
+from fedgtv.errors import InputError, unknown
+from fedgtv.options import Options
+from fedgtv.scenario import Scenario, Table, changed
+
+MOST_CELLS = 100_000
+SEEDS = 3
+REPLACED = {"seed": "seeds", "baselines": "methods"}
+Point = tuple[int, ...]
+"""A position on each of the grid's axes."""
+
+
+@dataclass(frozen=True)
+class Design:
+    """`base` is the scenario's table, and `grid` holds the values of each dotted option."""
+
+    base: Table
+    grid: dict[str, list[Any]]
+    seeds: list[int]
+    methods: list[str]
+    title: str
+    folder: Path
+
+    @classmethod
+    def of(cls, table: Mapping[str, Any], folder: Path, changes: Sequence[str] = ()) -> "Design":
+        """`changes` are texts such as "alpha=0.1", for the scenario."""
+        base = dict(table)
+        title, grid = str(base.pop("title", "")), _axes(base.pop("grid", {}))
+        seeds, methods = _seeds(base.pop("seeds", SEEDS)), _methods(base.pop("methods", ["gtvmin"]))
+        for key in base.keys() - (known := {"data", *vars(Options())}):
+            raise unknown("study key", key, sorted(known | {"title", "grid", "seeds", "methods"}))
+        for key in (change.partition("=")[0] for change in changes):
+            if any(f"{_dotted(key)}.".startswith(f"{axis}.") for axis in grid):
+                raise InputError(f"the grid varies {key}, so setting it would have no effect")
+        scenario = Scenario.of(base, folder, changes)
+        for key in REPLACED.keys() & {*scenario.options, *grid}:
+            raise InputError(f"a study takes `{REPLACED[key]}` in place of `{key}`")
+        if (cells := math.prod(map(len, grid.values())) * len(seeds)) > MOST_CELLS:
+            raise InputError(f"this study has {cells:,} cells; the limit is {MOST_CELLS:,}")
+        base = scenario.options | ({} if scenario.data is None else {"data": scenario.data})
+        return cls(base, grid, seeds, methods, title, scenario.folder)
+
+    def points(self) -> list[Point]:
+        return list(itertools.product(*(range(len(values)) for values in self.grid.values())))
+
+    def scenario(self, point: Point, seed: int) -> Scenario:
+        table = self.base | {"seed": seed, "baselines": [name for name in self.methods if name != "gtvmin"]}
+        # `graph` is set before `graph.k`, which it would otherwise replace.
+        for key, at in sorted(zip(self.grid, point, strict=True), key=lambda pair: pair[0].count(".")):
+            table = changed(table, key, self.grid[key][at])
+        return Scenario.of(table, self.folder)
+
+    def describe(self) -> dict[str, Any]:
+        """The study in plain values, which tell it from another one."""
+        axes = {key: labels(values) for key, values in self.grid.items()}
+        return {"scenario": _plain(self.base), "grid": axes, "seeds": self.seeds, "methods": self.methods}
+
+
+def labels(values: Sequence[Any]) -> list[Any]:
+    """An axis as the table shows it: numbers if all of its values are, and otherwise texts."""
+    plain = list(map(_plain, values))
+    return plain if all(type(value) in (int, float) for value in plain) else list(map(as_text, plain))
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, dict):
+        settings = ", ".join(f"{key}={as_text(item)}" for key, item in value.items() if key != "name")
+        return f"{value.get('name', '')}({settings})" if settings else str(value.get("name", "()"))
+    if isinstance(value, list):
+        return f"[{', '.join(map(as_text, value))}]"
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+
+
+def _plain(value: Any) -> Any:
+    """Any value, described as a run's scenario file describes an option."""
+    return describe_options(Options(graph=value)).get("graph")
+
+
+def _axes(grid: Any) -> dict[str, list[Any]]:
+    if not isinstance(grid, Mapping):
+        raise InputError("grid must be a table of options, each with a list of values")
+    axes: dict[str, list[Any]] = {}
+    for key, values in _flat(grid):
+        if not isinstance(values, list | tuple | range | np.ndarray) or len(values) == 0:
+            raise InputError(f"the grid needs a list of values for {key}, not {values!r}")
+        if key in axes:
+            raise InputError(f"the grid lists {key} twice")
+        if len(values) > MOST_CELLS:
+            raise InputError(f"the grid has {len(values):,} values for {key}; the limit is {MOST_CELLS:,}")
+        axes[key] = values.tolist() if isinstance(values, np.ndarray) else list(values)
+        _refuse_repeats(f"the grid's {key}", labels(axes[key]))
+    return axes
+
+
+def _flat(table: Mapping[str, Any], prefix: str = "") -> Iterable[tuple[str, Any]]:
+    """TOML reads an unquoted `data.noise` as a table within a table."""
+    for key, value in table.items():
+        name = prefix + _dotted(str(key))
+        yield from _flat(value, f"{name}.") if isinstance(value, Mapping) else [(name, value)]
+
+
+def _dotted(key: str) -> str:
+    """The key in the spelling that `changed` gives it."""
+    return ".".join(next(iter(changed({}, part, None))) for part in key.split("."))
+
+
+def _seeds(seeds: Any) -> list[int]:
+    if not isinstance(seeds, list | tuple | range | np.ndarray) or len(seeds) == 0:
+        seeds = range(checks.whole("seeds, unless a list,", seeds))
+    if len(seeds) > MOST_CELLS:
+        raise InputError(f"this study has {len(seeds):,} seeds; the limit is {MOST_CELLS:,} cells")
+    checked = [checks.whole("every seed", seed, 0) for seed in seeds]
+    checks.number("every seed", max(checked), at_most=2**32 - 1)
+    _refuse_repeats("seeds", checked)
+    return checked
+
+
+def _methods(methods: Any) -> list[str]:
+    methods = methods.split(",") if isinstance(methods, str) else methods
+    if not isinstance(methods, list | tuple) or not methods:
+        raise InputError(f'methods must be a list of names, such as ["gtvmin", "local"], not {methods!r}')
+    names = [str(name).strip().casefold() for name in methods]
+    for name in set(names) - {"gtvmin", *BASELINES}:
+        raise unknown("method", name, ["gtvmin", *BASELINES])
+    _refuse_repeats("methods", names)
+    return names
+
+
+def _refuse_repeats(what: str, values: list[Any]) -> None:
+    seen = set()
+    for value in values:
+        if value in seen:
+            raise InputError(f"{what} lists {value!r} twice")
+        seen.add(value)

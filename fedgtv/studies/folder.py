@@ -1,0 +1,100 @@
+"""A study's folder: what it is a study of, a file per finished cell, and at the end the table and report."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from fedgtv.atomic import replacing
+from fedgtv.data.csv_text import write_csv
+from fedgtv.errors import InputError, some
+from fedgtv.studies.cells import Outcome
+from fedgtv.studies.page import study_report
+from fedgtv.studies.study import Study
+
+FORMAT_VERSION = 1
+IDENTITY, CELLS, TABLE, FIGURES, REPORT = "study.json", "cells", "results.csv", "figures", "report.html"
+
+
+def refuse_occupied(folder: Path, resume: bool) -> None:
+    if (folder / IDENTITY).exists():
+        if not resume:
+            raise InputError(f"{folder} already holds a study; resume it, or choose another folder")
+    elif taken := [name for name in (CELLS, TABLE, FIGURES, REPORT) if (folder / name).exists()]:
+        raise InputError(
+            f"{folder} already holds {some(taken)}, which a study would overwrite; choose another folder"
+        )
+
+
+@contextmanager
+def claim(folder: Path, identity: dict[str, Any], title: str, resume: bool) -> Iterator[dict[int, Outcome]]:
+    """Hold the folder's lock, and yield the cells that this same study has finished there."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"another run or sweep is writing to {folder}") from None
+    except OSError as error:
+        raise InputError(f"cannot use {folder} as the output folder: {error.strerror}") from None
+    with lock:
+        refuse_occupied(folder, resume)
+        outcomes: dict[int, Outcome] = {}
+        if (folder / IDENTITY).exists():
+            before, outcomes = _read(folder)
+            # The scenario's keys may come in any order; the grid's order numbers the cells.
+            differing = [
+                key
+                for key, now in identity.items()
+                if len({json.dumps(one, sort_keys=key != "grid") for one in (now, before[key])}) > 1
+            ]
+            if differing:
+                raise InputError(f"cannot resume {folder}: its {differing[0]} changed; choose another folder")
+        _write_json(folder / IDENTITY, {"format_version": FORMAT_VERSION, "title": title, **identity})
+        (folder / CELLS).mkdir(exist_ok=True)
+        yield {number: outcome for number, outcome in outcomes.items() if not outcome.error}
+
+
+def write_cell(folder: Path, number: int, outcome: Outcome) -> None:
+    _write_json(folder / CELLS / f"{number}.json", vars(outcome))
+
+
+def write_study(folder: Path, study: Study) -> None:
+    with replacing(folder / TABLE) as path:
+        write_csv(study.table, path)
+    report, figures = study_report(study)
+    (folder / FIGURES).mkdir(exist_ok=True)
+    files = {f"{FIGURES}/{name}.pdf": content for name, content in figures.items()}
+    for name, content in (files | {REPORT: report.encode()}).items():
+        with replacing(folder / name) as path:
+            path.write_bytes(content)
+
+
+def load_study(folder: str | PathLike[str]) -> Study:
+    """Open a study's folder, finished or not. No code in it runs."""
+    if not Path(folder, IDENTITY).is_file():
+        raise InputError(f"{folder} holds no study: it has no {IDENTITY}")
+    identity, outcomes = _read(Path(folder))
+    return Study(identity, identity["title"], outcomes)
+
+
+def _read(folder: Path) -> tuple[dict[str, Any], dict[int, Outcome]]:
+    try:
+        stored = json.loads((folder / IDENTITY).read_bytes())
+        if stored["format_version"] > FORMAT_VERSION:
+            raise InputError(f"the study in {folder} needs a newer fedgtv")
+        identity = {key: stored[key] for key in ("title", "scenario", "grid", "seeds", "methods", "data")}
+        cells = (folder / CELLS).glob("[0-9]*.json")
+        return identity, {int(path.stem): Outcome(**json.loads(path.read_bytes())) for path in cells}
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"the study in {folder} is damaged: {error}") from error
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    with replacing(path) as partial:
+        partial.write_text(json.dumps(content, indent=1), "utf-8")

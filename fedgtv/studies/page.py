@@ -1,0 +1,173 @@
+"""A study's report, with the figures chosen from what its table holds."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice, product
+from typing import Any
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from fedgtv.report.drawing import NothingToPlot
+from fedgtv.report.pages import PANEL, Picture, picture, render
+from fedgtv.studies import plotting
+from fedgtv.studies.design import as_text
+from fedgtv.studies.plotting import Where
+from fedgtv.studies.study import Study
+
+SECTIONS = {
+    "How good are the models?": [["score"], ["worst_decile"], ["parameter_error"]],
+    "Are the true clusters found?": [["ari", "plain_ari"]],
+    "Are the clusters fair?": [["min_balance", "plain_min_balance"]],
+    "What does the theory guarantee?": [["deviation", "sharp_bound", "bound"]],
+    "What does it cost?": [["rounds"], ["bytes"]],
+}
+MOST_LINES = 6
+MOST_PANELS = 6
+COLUMNS = 3
+
+
+@dataclass(frozen=True)
+class Exhibit:
+    name: str
+    measure: str
+    picture: Picture
+    panels: int
+    left_out: int
+
+
+def study_report(study: Study) -> tuple[str, dict[str, bytes]]:
+    """The page, and each of its figures as a PDF file."""
+    axes = plotted_axes(study)
+    sections = {"Where does it work?": list(_phase_diagrams(study, axes))} if len(axes) > 1 else {}
+    for question, figures in SECTIONS.items():
+        present = [[name for name in names if study.table[name].notna().any()] for names in figures]
+        sections[question] = [_curves(study, names, axes) for names in present if names]
+    warned = study.table.drop_duplicates([*study.grid, "seed"]).query("warnings != ''")["warnings"]
+    page = render(
+        "study.html",
+        study=study,
+        rows=study.overview(),
+        sections={question: exhibits for question, exhibits in sections.items() if exhibits},
+        settings=dict(_settings(study)),
+        verdict=_verdict(study),
+        warned=warned.tolist(),
+    )
+    exhibits = [exhibit for exhibits in sections.values() for exhibit in exhibits if exhibit.picture.pdf]
+    return page, {exhibit.name: exhibit.picture.pdf for exhibit in exhibits}
+
+
+def plotted_axes(study: Study) -> list[str]:
+    """The axes that vary: numbers before names, and otherwise in the grid's order."""
+    varied = [key for key, values in study.grid.items() if len(values) > 1]
+    return sorted(varied, key=lambda key: isinstance(study.grid[key][0], str))
+
+
+def _curves(study: Study, measures: list[str], axes: list[str]) -> Exhibit:
+    """Along the first axis. The other axes are lines while those stay few, and otherwise panels."""
+    x, *others = axes or ["method"]
+    lines = sum(len(_methods_with(study, name)) for name in measures)
+    together = lines * math.prod(len(study.grid[key]) for key in others) <= MOST_LINES
+
+    def draw(figure: Figure, panels: list[tuple[Axes, Where]]) -> None:
+        _draw_each(panels, lambda ax, where: plotting.curves(study, ax, measures, x, where))
+        drawn = [ax for ax, _ in panels if ax.axison]
+        if len(panels) > 1:
+            _share(figure, drawn)
+
+    return _exhibit(
+        measures[0], measures[0], {} if together else {key: study.grid[key] for key in others}, draw
+    )
+
+
+def _phase_diagrams(study: Study, axes: list[str]) -> Iterator[Exhibit]:
+    x, y, *others = axes
+    for measure in ("ari", "score"):
+
+        def draw(figure: Figure, panels: list[tuple[Axes, Where]], measure: str = measure) -> None:
+            images = _draw_each(
+                panels, lambda ax, where: plotting.phase_diagram(study, ax, measure, x, y, where)
+            )
+            plotting.colour_bar(study, measure, images[0], [ax for ax, _ in panels])
+
+        if methods := _methods_with(study, measure):
+            facets = {key: study.grid[key] for key in others} | {"method": methods}
+            yield _exhibit(f"phase-{measure}", measure, facets, draw)
+
+
+def _exhibit(
+    name: str,
+    measure: str,
+    facets: dict[str, list[Any]],
+    draw: Callable[[Figure, list[tuple[Axes, Where]]], None],
+) -> Exhibit:
+    """A figure with a panel for each combination of the facets' values."""
+    wheres = [
+        dict(zip(facets, values, strict=True)) for values in islice(product(*facets.values()), MOST_PANELS)
+    ]
+    rows = -(-len(wheres) // COLUMNS)
+    columns = -(-len(wheres) // rows)
+
+    def draw_panels(figure: Figure) -> None:
+        draw(figure, [(figure.add_subplot(rows, columns, at), where) for at, where in enumerate(wheres, 1)])
+
+    size = PANEL if len(wheres) == 1 else (min(10.8, 4.8 * columns), 0.6 + 2.9 * rows)
+    left_out = math.prod(map(len, facets.values())) - len(wheres)
+    return Exhibit(name, measure, picture(draw_panels, size, pdf=True), len(wheres), left_out)
+
+
+def _draw_each(panels: list[tuple[Axes, Where]], plot: Callable[[Axes, Where], Any]) -> list[Any]:
+    """What `plot` returned for the panels that have data. The others stay blank."""
+    drawn = []
+    for ax, where in panels:
+        ax.set_title(plotting.setting(where), fontsize="medium")
+        try:
+            drawn.append(plot(ax, where))
+        except NothingToPlot:
+            ax.set_axis_off()
+            if not drawn and ax is panels[-1][0]:
+                raise
+    return drawn
+
+
+def _share(figure: Figure, panels: Sequence[Axes]) -> None:
+    """One legend, one label and one vertical scale for all the panels."""
+    if legend := panels[0].get_legend():
+        texts = [text.get_text() for text in legend.get_texts()]
+        figure.legend(legend.legend_handles, texts, loc="outside upper center", ncols=4, frameon=False)
+    leader = max(panels, key=lambda ax: ax.get_yscale() == "log")
+    ends = [end for ax in panels for end in ax.get_ylim() if end > 0 or leader.get_yscale() != "log"]
+    figure.supylabel(leader.get_ylabel(), fontsize="medium")
+    for ax in panels:
+        ax.legend_ = None
+        ax.set_ylabel("")
+        if ax is not leader:
+            ax.sharey(leader)
+    leader.set_ylim(min(ends), max(ends))
+
+
+def _methods_with(study: Study, measure: str) -> list[str]:
+    return list(study.table["method"][study.table[measure].notna()].unique())
+
+
+def _settings(study: Study) -> Iterator[tuple[str, str]]:
+    """The scenario's settings that the grid does not replace."""
+    flat = pd.json_normalize(study.scenario).to_dict("records")
+    for key, value in (flat[0] if flat else {}).items():
+        if not any(f"{key}.".startswith(f"{axis}.") for axis in study.grid):
+            yield key, as_text(value)
+
+
+def _verdict(study: Study) -> list[tuple[str, int]]:
+    """At how many points each method but the oracle has the best mean score, to three digits."""
+    means = study.summary("score").query("method != 'oracle'").dropna(subset="mean")
+    if means["method"].nunique() < 2 or study.measure("score").label == "score":
+        return []
+    means = means.assign(study=0, mean=means["mean"].map(lambda mean: float(f"{mean:.3g}")))
+    best = "max" if study.measure("score").kind == "share" else "min"
+    wins = means["mean"] == means.groupby(["study", *study.grid])["mean"].transform(best)
+    return list(
+        wins.groupby(means["method"], sort=False).sum().sort_values(ascending=False, kind="stable").items()
+    )

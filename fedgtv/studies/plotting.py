@@ -1,0 +1,161 @@
+"""The plots of a study. Each draws on the axes that it is given."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import LogNorm, Normalize
+from matplotlib.ticker import FuncFormatter, NullLocator
+
+from fedgtv.errors import InputError, some, unknown
+from fedgtv.report.drawing import NothingToPlot, colour, legend_above, log_if_wide, marker, method_index, tidy
+from fedgtv.report.wording import label, method_name
+from fedgtv.studies.study import Study
+
+MOST_TICKS = 10
+MOST_WRITTEN = 64  # squares of a phase diagram that still have room for their values
+Where = Mapping[str, Any]
+
+
+def shown(key: str, value: Any) -> str:
+    """A value of the grid, or a method, for matplotlib."""
+    return label(method_name(value) if key == "method" else f"{value:g}" if type(value) is float else value)
+
+
+def axis_name(key: str) -> str:
+    return label(key.removeprefix("data."))
+
+
+def setting(where: Where) -> str:
+    return ", ".join(
+        shown(key, value) if key == "method" else f"{axis_name(key)} = {shown(key, value)}"
+        for key, value in where.items()
+    )
+
+
+def curves(
+    study: Study, ax: Axes, measures: Sequence[str], x: str, where: Where, against: str | None = None
+) -> None:
+    """A line for each measure, method and value of the axes that are neither `x` nor fixed by `where`."""
+    axes = _axes(study, [x, *where])
+    rows = _rows(study, measures, where)
+    values = axes[x]
+    numeric = not isinstance(values[0], str)
+    rows["x"] = rows[x] if numeric else rows[x].map(values.index)
+    if against:
+        keys = [*study.grid, "method"]
+        rows = rows.drop(columns="x").merge(
+            _rows(study, [against], where)[[*keys, "mean"]].rename(columns={"mean": "x"})
+        )
+    varied = [key for key in ("method", *study.grid) if key != x and rows[key].nunique() > 1]
+    lines = list(rows.groupby([*varied, "measure"], sort=False))
+    handles, labels, joined = [], [], numeric or against is not None
+    for index, ((*fixed, measure), line) in enumerate(lines):
+        line = line.sort_values("x")
+        look = method_index(fixed[0]) if varied == ["method"] and len(measures) == 1 else index
+        style: dict[str, Any] = {"color": colour(look), "marker": marker(look), "markersize": 4.5}
+        if joined:
+            handles += ax.plot(line["x"], line["mean"], zorder=3 - index / len(lines), **style)
+            ax.fill_between(line["x"], line["low"], line["high"], color=colour(look), alpha=0.18, linewidth=0)
+        else:
+            places = line["x"] + 0.5 * ((index + 0.5) / len(lines) - 0.5)
+            handles += ax.plot(places, line["mean"], linestyle="", **style)
+            ax.vlines(places, line["low"], line["high"], color=colour(look), alpha=0.5)
+        names = [
+            setting(dict(zip(varied, fixed, strict=True))),
+            study.measure(measure).label * (len(measures) > 1),
+        ]
+        labels.append(": ".join(filter(None, names)))
+    _mark_x(ax, x, values if against is None else None, rows["x"])
+    _mark_y(ax, study.measure(measures[0]).kind, rows)
+    name = study.measure(measures[0]).label.removeprefix("observed " * (len(measures) > 1))
+    tidy(ax, study.measure(against).label if against else axis_name(x), name)
+    if len(lines) > 1:
+        legend_above(ax, handles, labels, int(np.clip(62 // (max(map(len, labels)) + 6), 1, 4)))
+
+
+def phase_diagram(study: Study, ax: Axes, measure: str, x: str, y: str, where: Where) -> ScalarMappable:
+    """The colours' range spans the whole study, so that diagrams of different methods compare."""
+    axes = _axes(study, [x, y, *where])
+    if x == y:
+        raise InputError("a phase diagram needs two different axes")
+    if free := [key for key, values in axes.items() if key not in (x, y, *where) and len(values) > 1]:
+        raise InputError(f"a phase diagram shows two axes; fix {some(free)} with `where`")
+    means = _rows(study, [measure], where).pivot(index=y, columns=x, values="mean")
+    squares = means.reindex(index=axes[y], columns=axes[x]).to_numpy(float)
+    kind, everywhere = study.measure(measure).kind, _rows(study, [measure], {})["mean"]
+    low, high = (0, 1) if kind == "share" else (everywhere.min(), everywhere.max())
+    norm = LogNorm(low, high) if kind == "size" and 0 < 10 * low <= high else Normalize(low, high)
+    image = ax.pcolormesh(squares, norm=norm, cmap="viridis_r" if kind == "size" else "viridis")
+    for (row, column), mean in np.ndenumerate(squares if squares.size <= MOST_WRITTEN else np.empty((0, 0))):
+        if np.isfinite(mean):
+            ink = "black" if np.dot(image.to_rgba(mean)[:3], (0.3, 0.6, 0.1)) > 0.5 else "white"
+            text = f"{round(mean, 2) + 0:.2f}" if kind == "share" else f"{mean:.2g}"
+            ax.text(column + 0.5, row + 0.5, text, ha="center", va="center", color=ink, fontsize="small")
+    for axis, key in ((ax.xaxis, x), (ax.yaxis, y)):
+        step = -(-len(axes[key]) // MOST_TICKS)
+        axis.set_ticks(
+            np.arange(0.5, len(axes[key]), step), [shown(key, value) for value in axes[key][::step]]
+        )
+    ax.set(xlabel=axis_name(x), ylabel=axis_name(y))
+    return image
+
+
+def colour_bar(study: Study, measure: str, image: ScalarMappable, beside: Sequence[Axes]) -> None:
+    plain = FuncFormatter(lambda value, _: f"{value:g}")
+    bar = beside[0].figure.colorbar(image, ax=beside, label=study.measure(measure).label, format=plain)
+    bar.minorticks_off()
+
+
+def _axes(study: Study, used: Sequence[str]) -> dict[str, list[Any]]:
+    axes = study.grid | {"method": study.methods}
+    for key in set(used) - axes.keys():
+        raise unknown("axis", key, axes)
+    return axes
+
+
+def _rows(study: Study, measures: Sequence[str], where: Where) -> pd.DataFrame:
+    """Means and intervals, for the methods that have the measure; NaN where a mean is not finite."""
+    rows = pd.concat([study.summary(name).assign(measure=name) for name in measures], ignore_index=True)
+    for key, value in where.items():
+        if not (chosen := rows[key] == value).any():
+            raise unknown(f"value of {key}", value, rows[key].unique())
+        rows = rows[chosen]
+    rows = rows.replace([np.inf, -np.inf], np.nan)
+    rows = rows[rows.groupby(["measure", "method"])["mean"].transform("count") > 0]
+    if rows.empty:
+        raise NothingToPlot(f"The study has no finite {study.measure(measures[0]).label} here.")
+    return rows
+
+
+def _mark_x(ax: Axes, key: str, values: list[Any] | None, places: pd.Series) -> None:
+    if values is not None and isinstance(values[0], str):
+        texts = [shown(key, value) for value in values]
+        slanted: dict[str, Any] = {"rotation": 25, "ha": "right"} if sum(map(len, texts)) > 40 else {}
+        ax.set_xticks(range(len(values)), texts, **slanted)
+        ax.set_xlim(-0.5, len(values) - 0.5)
+        return
+    steps = np.diff(np.unique(places.dropna()))
+    uneven = len(steps) > 1 and steps.max() > 3 * steps.min()
+    if not (uneven and log_if_wide(ax.xaxis, places, 4)) and uneven and places.min() == 0:
+        least = places[places > 0].min()
+        if places.max() >= 50 * least:
+            ax.set_xscale("symlog", linthresh=least, linscale=0.5)
+    if values is not None and len(values) <= MOST_TICKS and (not uneven or ax.get_xscale() != "linear"):
+        ax.set_xticks(values, [shown(key, value) for value in values])
+        ax.xaxis.set_minor_locator(NullLocator())
+
+
+def _mark_y(ax: Axes, kind: str, rows: pd.DataFrame) -> None:
+    if kind == "share":
+        ax.set_ylim(min(rows["mean"].min(), 0) - 0.04, 1.04)
+    elif kind == "size":
+        # With few seeds a band can be far wider than the differences that the plot is about.
+        low, high = rows["mean"].min(), rows["mean"].max()
+        if log_if_wide(ax.yaxis, rows["mean"][rows["mean"] > 0]):
+            ax.set_ylim(rows["mean"][rows["mean"] > 0].min() / 2.5, high * 2.5)
+        elif ax.get_ylim()[1] > 2 * high > 0:
+            ax.set_ylim(low / 2, 2 * high)

@@ -1,0 +1,61 @@
+"""Running cells in this process or in several."""
+
+import signal
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from itertools import islice
+from pickle import PicklingError
+from typing import Any
+
+from joblib.externals.loky import BrokenProcessPool, ProcessPoolExecutor
+
+from fedgtv.errors import InputError
+from fedgtv.scenario import Scenario
+from fedgtv.studies.cells import Outcome, reason, run_cell
+
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+IDLE_SECONDS = 20  # after which a worker ends, even if the sweep was killed
+
+
+def run_cells(cells: Iterable[tuple[int, Scenario]], workers: int) -> Generator[tuple[int, Outcome]]:
+    """Each cell's number and outcome, as they finish."""
+    if workers == 1:
+        yield from ((number, run_cell(scenario)) for number, scenario in cells)
+    else:
+        yield from _in_processes(iter(cells), workers)
+
+
+def _in_processes(cells: Iterator[tuple[int, Scenario]], workers: int) -> Iterator[tuple[int, Outcome]]:
+    """A pool for each worker, so that a cell which kills its process takes no other cell with it."""
+    pools = [_pool() for _ in range(workers)]
+    running: dict[Future[Outcome], tuple[int, int]] = {}
+
+    def feed(worker: int) -> None:
+        for number, scenario in islice(cells, 1):
+            running[pools[worker].submit(run_cell, scenario)] = worker, number
+
+    try:
+        for worker in range(workers):
+            feed(worker)
+        while running:
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                worker, number = running.pop(future)
+                try:
+                    outcome = future.result()
+                except PicklingError:
+                    raise InputError(
+                        "the study holds an object that cannot be pickled; use workers=1"
+                    ) from None
+                except BrokenProcessPool as error:
+                    outcome, pools[worker] = Outcome(error=reason(error)), _pool()
+                feed(worker)
+                yield number, outcome
+    finally:
+        for pool in pools:
+            pool.shutdown(kill_workers=bool(running))
+
+
+def _pool() -> Any:
+    # Ctrl-C reaches the workers too, but it is for the sweep to end them.
+    ignoring = {"initializer": signal.signal, "initargs": (signal.SIGINT, signal.SIG_IGN)}
+    return ProcessPoolExecutor(1, timeout=IDLE_SECONDS, env=ONE_THREAD, **ignoring)
