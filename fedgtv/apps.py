@@ -1,6 +1,7 @@
 """The Flower apps of every runtime, and how they find a scenario and its data under `flwr run`."""
 
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from fedgtv.federation.discovery import discover
 from fedgtv.federation.ledger import Ledger
 from fedgtv.federation.node import Node
 from fedgtv.options import Options, Plan
+from fedgtv.privacy.discretion import discreet
 from fedgtv.scenario import Scenario
 
 REPORT_EVERY = 50  # round trips between two lines of the log, within a phase
@@ -52,15 +54,21 @@ def _load_data(path: Path, own: str | None) -> FederatedData:
     return replace(scenario, data={**table, "path": [own] if alone else own}).load_data()
 
 
-def _load_node(folder: Path, run_config: Config, node_config: Config) -> Node:
-    path, index = folder / run_config["scenario"], int(node_config.get("partition-id", 0))
-    plan, count = _read(path)[1], int(node_config.get("num-partitions", 0))
-    if "data" in node_config:
-        return Node(plan, _load_data(path, str(node_config["data"])), index, None)
-    if "partition-id" not in node_config or not 0 <= index < count:
+def _load_node(folder: Path, run_config: Config, node_config: Config) -> tuple[Node, str]:
+    own = str(node_config["data"]) if "data" in node_config else None
+    index, count = int(node_config.get("partition-id", 0)), int(node_config.get("num-partitions", 0))
+    if own is None and not ("partition-id" in node_config and 0 <= index < count):
         raise InputError("a node's config needs `data`, or else a `partition-id` below its `num-partitions`")
-    data = _load_data(path, None)
-    return Node(plan, data, index, np.array_split(np.arange(data.n_clients), count)[index])
+    return _node(folder / run_config["scenario"], own, index, count)
+
+
+@cache
+def _node(path: Path, own: str | None, index: int, count: int) -> tuple[Node, str]:
+    plan = _read(path)[1]
+    with discreet("reading its data") if plan.privacy else nullcontext():
+        data = _load_data(path, own)
+    partition = np.array_split(np.arange(data.n_clients), count)[index] if own is None else None
+    return Node(plan, data, index, partition), data.fingerprint()
 
 
 def _run_scenario(folder: Path, grid: Any, run_config: Config) -> None:

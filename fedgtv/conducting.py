@@ -6,6 +6,7 @@ from typing import Any
 
 from fedgtv.checkpoints import Checkpoints
 from fedgtv.descriptions import describe_options
+from fedgtv.errors import InputError
 from fedgtv.federation.coordinator import Federation
 from fedgtv.fingerprints import fingerprint_options
 from fedgtv.models.base import Model
@@ -16,7 +17,7 @@ from fedgtv.results import Results
 from fedgtv.run import Run
 from fedgtv.scenario import Scenario
 from fedgtv.storage import SUMMARY
-from fedgtv.storage.claim import claim, drop_checkpoints, forget_if_unstarted, open_checkpoints
+from fedgtv.storage.claim import checkpoints_for, claim, drop_checkpoints
 from fedgtv.storage.reading import read_run
 from fedgtv.storage.writing import write_run
 
@@ -32,20 +33,22 @@ def conduct(
     resume: bool = False,
 ) -> Run:
     """`fingerprint` gives a digest of the data. It is called only with `out`, once that is claimed."""
+    if resume and plan.privacy:
+        raise InputError("privacy cannot cover resume: repeating the lost rounds would spend epsilon twice")
     if out is None:
         return Run(*_train(federation, plan, scenario), plan)
+
+    def identify() -> tuple[dict[str, Any], dict[str, str]]:
+        return describe_options(plan.options), fingerprint_options(plan.options)
+
     with claim(out, resume):
-        identity = describe_options(plan.options), fingerprint_options(plan.options)
-        folder = open_checkpoints(out, fingerprint(), *identity)
-        federation.ledger.checkpoints = Checkpoints(folder, plan.options.checkpoint_seconds)
-        finished = read_run(out, plan.model, trust=False) if (out / SUMMARY).exists() else None
-        if finished is None or _asks_for_more(plan.options, finished):
-            try:
+        data = fingerprint()  # even with privacy, since under `flwr run` this finds the nodes
+        with checkpoints_for(out, "private" if plan.privacy else data, identify) as folder:
+            federation.ledger.checkpoints = Checkpoints(folder, plan.options.checkpoint_seconds)
+            finished = read_run(out, plan.model, trust=False) if (out / SUMMARY).exists() else None
+            if finished is None or _asks_for_more(plan.options, finished):
                 finished = _train(federation, plan, scenario)
-            except Exception:
-                forget_if_unstarted(out)
-                raise
-            write_run(out, *finished)
+                write_run(out, *finished)
         if finished[0].summary["converged"] and not finished[0].summary["lost_clients"]:
             drop_checkpoints(out)
     return Run(*finished, plan)

@@ -1,5 +1,7 @@
 """Digests of what a run's options point to: the user's files, code and arrays."""
 
+import dataclasses
+import dis
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
@@ -7,7 +9,7 @@ from functools import partial
 from hashlib import sha256
 from pathlib import Path
 from pkgutil import resolve_name
-from types import CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,7 @@ from sklearn.base import BaseEstimator
 from fedgtv.graphs.given import EdgeList
 from fedgtv.options import Options
 
-LIBRARIES = [Path(__file__).parent, *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))]
+OURS, STANDARD = Path(__file__).parent, sysconfig.get_path("stdlib")
 
 
 def fingerprint_options(options: Options) -> dict[str, str]:
@@ -46,13 +48,14 @@ def _behind(value: Any, seen: dict[int, Any]) -> Iterator[str]:
         return
     if id(value) in seen:
         return
-    seen[id(value)] = value
+    if not isinstance(value, tuple):  # whether equal tuples are one object is up to the compiler
+        seen[id(value)] = value
     if isinstance(value, np.ndarray):
         yield digest(value)
     elif isinstance(value, EdgeList):
         yield from _file(value.path)
     elif isinstance(value, ModuleType) and _is_users(value):
-        yield from _file(value.__file__)
+        yield from _file(vars(value).get("__file__"))
     elif isinstance(value, CodeType):
         yield repr((value.co_code, value.co_names))
     for part in _parts(value):
@@ -82,25 +85,31 @@ def _parts(value: Any) -> list[Any]:
             {name: item for name, item in vars(value).items() if name[:2] != "__" or callable(item)},
         ]
     if isinstance(value, FunctionType):
-        used = [value.__globals__.get(name) for name in _names(value.__code__)]
-        enclosed = [cell.cell_contents for cell in value.__closure__ or ()]
+        used = [value.__globals__.get(name) for name in _globals(value.__code__)]
+        enclosed = [cell.cell_contents for cell in value.__closure__ or () if cell != CellType()]
         return [value.__code__, value.__defaults__, value.__kwdefaults__, used, enclosed]
     if isinstance(value, BaseEstimator):
         return [type(value), value.get_params(deep=False)]
-    ours = type(value).__module__.startswith("fedgtv.") or _is_users(sys.modules.get(type(value).__module__))
-    return [type(value), getattr(value, "__dict__", None)] if ours else []
+    if type(value).__module__.startswith("fedgtv.") and dataclasses.is_dataclass(value):
+        return [getattr(value, field.name) for field in dataclasses.fields(value) if field.init]
+    users = _is_users(sys.modules.get(type(value).__module__))
+    return [type(value), getattr(value, "__dict__", None)] if users else []
 
 
-def _names(code: CodeType) -> list[str]:
+def _globals(code: CodeType) -> list[str]:
+    own = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
     inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-    return [*code.co_names, *(name for each in inner for name in _names(each))]
+    return own + [name for each in inner for name in _globals(each)]
 
 
 def _is_users(module: ModuleType | None) -> bool:
     if module is None or module.__name__ == "__main__":
         return True
-    file = getattr(module, "__file__", None)
-    return file is not None and not any(map(Path(file).is_relative_to, LIBRARIES))
+    if (name := vars(module).get("__file__")) is None:
+        return False
+    file = Path(name)
+    installed = {"site-packages", "dist-packages"} & set(file.parts) or file.is_relative_to(STANDARD)
+    return not (installed or file.is_relative_to(OURS))
 
 
 def _file(path: Any) -> Iterator[str]:

@@ -1,17 +1,20 @@
 """Run a scenario on a private Flower federation on this machine: `python -m server.launch --help`."""
 
+import shutil
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from fedgtv.errors import InputError, RunError
-from server.loopback import REPOSITORY, loopback, ray_flags
+from server.loopback import loopback, ray_flags
+from server.processes import Family
 
 NODES = 3
+REPOSITORY = Path(__file__).parents[1]
 
 
 def launch(
@@ -38,15 +41,32 @@ def launch(
         "resume": resume,
     }
     with loopback() as flower:
+        app = _copy_app(flower.home / "app")
         if ray:
             flower.start_ray_engine()
-            flower.run(REPOSITORY, config, *ray_flags(count))
+            flower.run(app, config, *ray_flags(count))
             return
         flower.start_superlink()
-        for index in range(count):
-            own = {"data": str(data[index].resolve())} if data else {"num-partitions": count}
-            flower.start_supernode({"partition-id": index, **own})
-        flower.run(REPOSITORY, config)
+        shares: list[Any] = [{"data": str(path.resolve())} for path in data or ()] or [
+            {"num-partitions": count}
+        ] * count
+        supernodes = [flower.start_supernode({"partition-id": at, **own}) for at, own in enumerate(shares)]
+        flower.run(app, config, meanwhile=lambda: _check_connected(supernodes))
+
+
+def _check_connected(supernodes: list[Family]) -> None:
+    """The run outlives a node that dies later, but would wait in vain for one that never connected."""
+    for node in supernodes:
+        if node.head.poll() is not None and "SuperNode ID" not in node.output():
+            raise RunError(f"a SuperNode did not start:\n{node.output()}")
+
+
+def _copy_app(folder: Path) -> Path:
+    """This repository's Flower app alone: `flwr run` takes seconds to look through a virtual environment."""
+    for part in ("clients", "server", "simulations/scenarios"):
+        shutil.copytree(REPOSITORY / part, folder / part)
+    shutil.copy(REPOSITORY / "pyproject.toml", folder)
+    return folder
 
 
 def _check(path: Path, out: Path, resume: bool) -> None:

@@ -20,7 +20,6 @@ from server.processes import PAUSE, Family
 HOST = "127.0.0.1"
 CONNECTION = "loopback"
 PATIENCE = 300  # seconds for a server to start, or for a short command to end
-REPOSITORY = Path(__file__).parents[1]
 
 
 @contextmanager
@@ -42,7 +41,6 @@ class Loopback:
             **os.environ,
             **OFFLINE,
             "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)]),
-            "FLWR_HOME": str(home / "flwr"),
             "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.2",  # by default a message waits up to 1 s
             "NO_PROXY": HOST,
             "no_proxy": HOST,
@@ -74,50 +72,63 @@ class Loopback:
         file = self._write(f"node-{len(self.families)}.toml", config)
         place = "--superlink", f"{HOST}:{self.port}", "--host", HOST, "--port", _free_port()
         # Each installs the app's bundle, as it would on a machine of its own.
-        own = {"FLWR_HOME": str(file.with_suffix(""))}
+        home = file.with_suffix("")
         return self._start(
-            "flower-supernode", *place, "--node-config", file, *(flags or ["--insecure"]), **own
+            "flower-supernode", *place, "--node-config", file, *(flags or ["--insecure"]), flower_home=home
         )
 
     def flwr(self, *arguments: Any) -> dict[str, Any]:
         """The answer of a short `flwr` command."""
         command = self._start("flwr", *arguments, "--format", "json")
         self._wait(lambda: command.head.poll() is not None, PATIENCE)
-        text = command.log.read_text() if command.log else ""
+        text = command.output()
         answer = json.loads(text[text.index("{") :]) if "{" in text else {"error-message": text}
         if not answer.get("success"):
             raise RunError(f"flwr {arguments[0]} failed: {answer['error-message']}")
         return answer
 
     def run(
-        self, app: Path, config: dict[str, Any], *flags: Any, meanwhile: Callable[[], None] = lambda: None
+        self,
+        app: Path,
+        config: dict[str, Any],
+        *flags: Any,
+        meanwhile: Callable[[], object] = lambda: None,
+        quiet: bool = False,
     ) -> None:
-        """`flwr run` to its end, with its log on the terminal; a `RunError` if the run failed."""
+        """`flwr run` to its end, with its log on the terminal unless `quiet`. A failed run raises."""
         settings = ["--run-config", self._write("run.toml", config)] if config else []
-        command = self._start("flwr", "run", app, CONNECTION, "--stream", *settings, *flags, shown=True)
-        self._wait(lambda: meanwhile() or command.head.poll() is not None)
+        command = self._start("flwr", "run", app, CONNECTION, "--stream", *settings, *flags, shown=not quiet)
+        self._wait(lambda: command.head.poll() is not None, meanwhile=meanwhile)
         if command.head.returncode:
-            raise RunError(f"flwr run exited with {command.head.returncode}")
+            raise RunError(f"flwr run exited with {command.head.returncode}\n{command.output()}".strip())
         # It exits with 0 even if the ServerApp raised.
         latest = max(self.flwr("list", CONNECTION)["runs"], key=lambda run: run["pending-at"])
         if latest["status"] != "finished:completed":
             raise RunError(f"the run's status is {latest['status']}: {latest['status-details']}")
 
-    def _start(self, *command: Any, shown: bool = False, **environment: str) -> Family:
+    def _start(self, *command: Any, shown: bool = False, flower_home: Path | None = None) -> Family:
         log = None if shown else self.home / f"{len(self.families)}-{command[0]}.log"
-        family = Family(list(command), log, env=self.environment | environment)
+        family = Family(
+            list(command), log, env=self.environment | {"FLWR_HOME": str(flower_home or self.home / "flwr")}
+        )
         self._endings.callback(family.kill)
         self.families.append(family)
         return family
 
-    def _wait(self, done: Callable[[], Any], seconds: float = float("inf")) -> None:
+    def _wait(
+        self,
+        done: Callable[[], bool],
+        seconds: float = float("inf"),
+        meanwhile: Callable[[], object] = lambda: None,
+    ) -> None:
         """Without `seconds` the wait is a run's, which the scenario's `timeout` bounds."""
         deadline = time.monotonic() + seconds
         while not done():
+            meanwhile()
             for family in self.families:
                 family.track()
             if self.link.head.poll() is not None:
-                raise RunError(f"the SuperLink has stopped:\n{self.link.log and self.link.log.read_text()}")
+                raise RunError(f"the SuperLink has stopped:\n{self.link.output()}")
             if time.monotonic() > deadline:
                 raise RunError(f"Flower did not answer within {seconds:g} seconds")
             time.sleep(PAUSE)

@@ -29,6 +29,9 @@ class Family:
             )
         self.members = {psutil.Process(self.head.pid)}
 
+    def output(self) -> str:
+        return self.log.read_text("utf-8", "replace") if self.log else ""
+
     def track(self) -> None:
         """Note the new descendants and forget the dead."""
         self.members = set(filter(_is_alive, self.members))

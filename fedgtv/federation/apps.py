@@ -2,7 +2,6 @@
 
 import traceback
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 from flwr.app import Context, Error, Message
@@ -17,51 +16,17 @@ from fedgtv.federation.messages import AFTER, BEFORE, RECORD, Payload, pack, unp
 from fedgtv.federation.node import OPERATIONS, Node, Scope
 
 Config = dict[str, Any]
+NodeLoader = Callable[[Config, Config], tuple[Node, str]]
+"""From the run config and the node config to a node in another process, and its data's fingerprint."""
 
 
-def make_client_app(load_node: Callable[[Config, Config], Node]) -> ClientApp:
-    """`load_node(run_config, node_config)` builds a node that lives outside the coordinator's process."""
+def make_client_app(load_node: NodeLoader) -> ClientApp:
+    """The Ray engine pickles the app with every message, so neither it nor `load_node` may hold a cache."""
     app = ClientApp()
-
-    @cache
-    def cached_node(run_config: tuple[Any, ...], node_config: tuple[Any, ...], run: int) -> tuple[Node, str]:
-        node = load_node(dict(run_config), dict(node_config))
-        return node, node.source.fingerprint()
-
-    def answer_afar(request: Payload, context: Context) -> Payload | Error:
-        """Out here a node may wake in another process, so only `Context.state` lasts."""
-        node, fingerprint = cached_node(
-            tuple(context.run_config.items()), tuple(context.node_config.items()), context.run_id
-        )
-        if request["operation"] == "describe":
-            node.saved = {}
-        elif RECORD not in context.state:
-            return Error(ErrorCode.NODE_UNAVAILABLE, "it was restarted, and has lost its state")
-        elif (state := unpack(context.state, writable=True))["fingerprint"] != fingerprint:
-            return Error(ErrorCode.NODE_UNAVAILABLE, "its data changed during the run")
-        else:
-            node.saved = state["saved"]
-        reply = _perform(node, request)
-        if request["operation"] == "describe":
-            reply["peers"] = context.node_config.get("num-partitions", 0)
-        context.state[RECORD] = pack({"fingerprint": fingerprint, "saved": node.saved})[RECORD]
-        return reply
 
     @app.train()
     def answer(message: Message, context: Context) -> Message:
-        request = unpack(message.content)
-        if isinstance(context, LocalContext):
-            return Message(pack(_perform(context.resident, request)), reply_to=message)
-        # What would stop a run in one process stops it here too.
-        try:
-            reply = answer_afar(request, context)
-        except InputError as error:
-            reply = {"refusal": str(error)}
-        except RunError as error:
-            reply = {"failure": str(error)}
-        except Exception:
-            reply = {"failure": f"a node raised an exception:\n{traceback.format_exc()}"}
-        return Message(reply if isinstance(reply, Error) else pack(reply), reply_to=message)
+        return _answer(message, context, load_node)
 
     return app
 
@@ -78,6 +43,38 @@ def make_server_app(run_scenario: Callable[[Grid, Config], None]) -> ServerApp:
             run_scenario(grid, dict(context.run_config))
 
     return app
+
+
+def _answer(message: Message, context: Context, load_node: NodeLoader) -> Message:
+    request = unpack(message.content)
+    if isinstance(context, LocalContext):
+        return Message(pack(_perform(context.resident, request)), reply_to=message)
+    # What would stop a run in one process stops it here too.
+    try:
+        reply = _perform_afar(*load_node(context.run_config, context.node_config), request, context)
+    except InputError as error:
+        reply = {"refusal": str(error)}
+    except RunError as error:
+        reply = {"failure": str(error)}
+    except Exception:
+        reply = {"failure": f"a node raised an exception:\n{traceback.format_exc()}"}
+    return Message(reply if isinstance(reply, Error) else pack(reply), reply_to=message)
+
+
+def _perform_afar(node: Node, fingerprint: str, request: Payload, context: Context) -> Payload | Error:
+    """Out here a node may wake in another process, so only `Context.state` lasts."""
+    first = request["operation"] == "describe"
+    if RECORD not in context.state:
+        if not first:
+            return Error(ErrorCode.NODE_UNAVAILABLE, "it was restarted, and has lost its state")
+        node.saved = {}
+    elif (state := unpack(context.state, writable=True))["fingerprint"] != fingerprint:
+        return Error(ErrorCode.NODE_UNAVAILABLE, "its data changed during the run")
+    else:
+        node.saved = state["saved"]
+    reply = _perform(node, request)
+    context.state[RECORD] = pack({"fingerprint": fingerprint, "saved": node.saved})[RECORD]
+    return reply | {"peers": context.node_config.get("num-partitions", 0)} if first else reply
 
 
 def _perform(node: Node, request: Payload) -> Payload:

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from fedgtv.storage.writing import FILES
 CHECKPOINTS = "checkpoints"
 IDENTITY = "identity.json"
 MAY_CHANGE = ("max_rounds", "tol", "timeout", "checkpoint_seconds")
+Table = dict[str, Any]
 
 
 @contextmanager
@@ -35,31 +36,55 @@ def claim(folder: Path, resume: bool = False) -> Iterator[None]:
         yield
 
 
-def open_checkpoints(folder: Path, data: str, options: dict[str, Any], contents: dict[str, str]) -> Path:
+@contextmanager
+def checkpoints_for(folder: Path, data: str, identify: Callable[[], tuple[Table, Table]]) -> Iterator[Path]:
     """The folder for checkpoints, after making sure that any in it belong to this data and these options.
 
-    data, contents: digests of the data, and of the files and code behind each option.
+    `data` is a digest. `identify` gives the options, and digests of the files and code behind them.
     """
-    path = folder / CHECKPOINTS / IDENTITY
-    options = {key: value for key, value in options.items() if key not in MAY_CHANGE}
-    text = json.dumps(
-        {"format_version": FORMAT_VERSION, "data": data, "options": options, "contents": contents}
-    )
+
+    def identity() -> Table:
+        options, contents = identify()
+        options = {key: value for key, value in options.items() if key not in MAY_CHANGE}
+        return json.loads(json.dumps({"options": options, "contents": contents}))
+
+    path, at_start = folder / CHECKPOINTS / IDENTITY, identity()
+    record = {"format_version": FORMAT_VERSION, "data": data, **at_start}
     if path.exists() and (_has_progress(folder) or (folder / SUMMARY).exists()):
-        try:
-            change = _change(json.loads(path.read_bytes()), json.loads(text))
-        except (KeyError, TypeError, UnicodeError, json.JSONDecodeError):
-            change = f"{path} is damaged"
-        if change:
-            raise InputError(f"cannot resume {folder}: {change}")
+        record = _accepted(path, record)
     else:
-        with replacing(path) as partial:
-            path.parent.mkdir(exist_ok=True)
-            partial.write_text(text, "utf-8")
-    return path.parent
+        _write(path, record)
+    try:
+        yield path.parent
+    except Exception:
+        if not (_has_progress(folder) or any((folder / name).exists() for name in FILES)):
+            shutil.rmtree(path.parent, ignore_errors=True)
+        raise
+    finally:
+        # What a model does to itself in a run, such as counting its calls, is no change of the scenario.
+        if path.exists() and (at_end := identity()) != at_start:
+            _write(path, record | {"afterwards": at_end})
 
 
-def _change(before: dict[str, Any], now: dict[str, Any]) -> str | None:
+def _write(path: Path, record: Table) -> None:
+    with replacing(path) as partial:
+        path.parent.mkdir(exist_ok=True)
+        partial.write_text(json.dumps(record), "utf-8")
+
+
+def _accepted(path: Path, now: Table) -> Table:
+    """The stored identity, unless it is another run's."""
+    try:
+        before = json.loads(path.read_bytes())
+        change = _change(before | before.get("afterwards", {}), now) and _change(before, now)
+    except (AttributeError, KeyError, TypeError, ValueError):
+        change = f"{path} is damaged"
+    if change:
+        raise InputError(f"cannot resume {path.parents[1]}: {change}")
+    return before
+
+
+def _change(before: Table, now: Table) -> str | None:
     def differing(part: str) -> list[str]:
         old, new = before[part], now[part]
         return sorted(key for key in old | new if old.get(key) != new.get(key))
@@ -79,11 +104,6 @@ def drop_checkpoints(folder: Path) -> None:
     """Keep only the identity, by which `resume` knows the finished run."""
     for path in (folder / CHECKPOINTS).glob("*.npz"):
         path.unlink()
-
-
-def forget_if_unstarted(folder: Path) -> None:
-    if not (_has_progress(folder) or any((folder / name).exists() for name in FILES)):
-        shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
 
 
 def _has_progress(folder: Path) -> bool:

@@ -1,0 +1,179 @@
+"""Replies that are late, shuffled, missing or unsound."""
+
+import pickle
+import random
+
+import networkx as nx
+import numpy as np
+import pytest
+from flwr.app import ConfigRecord, Error, Message, RecordDict
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.linear_model import Ridge
+
+import fedgtv
+from fedgtv.federation import messages
+from fedgtv.federation.grid import InProcessGrid
+
+DATA = fedgtv.datasets.clustered_regression(n_clients=9, n_clusters=3, n_features=3, n_groups=2)
+RING = nx.cycle_graph(9)
+OPTIONS = {"graph": RING, "alpha": 0.5, "nodes": "each", "n_clusters": None, "tol": 1e-9, "timeout": 0.05}
+VICTIM, VICTIMS_NODE = 4, 6
+
+
+def tamper(monkeypatch, spoil, when):
+    """Replace the victim's reply by `spoil(payload)` where `when(request)`. Returns all requests sent."""
+    push, requests = InProcessGrid.push_messages, []
+
+    def push_messages(grid, outgoing):
+        ids = push(grid, outgoing)
+        for key, message in zip(ids, outgoing, strict=True):
+            requests.append(messages.unpack(message.content))
+            if message.metadata.dst_node_id == VICTIMS_NODE and when(requests[-1]):
+                spoilt = spoil(messages.unpack(grid._replies.pop(key).content, writable=True))
+                if spoilt is not None:
+                    content = spoilt if isinstance(spoilt, Error | RecordDict) else messages.pack(spoilt)
+                    grid._replies[key] = Message(content, reply_to=message)
+        return ids
+
+    monkeypatch.setattr(InProcessGrid, "push_messages", push_messages)
+    return requests
+
+
+def third_round(request):
+    return request.get("order", {}).get("round") == 3
+
+
+def raw(*parts):
+    return RecordDict({messages.RECORD: ConfigRecord({"parts": list(parts)})})
+
+
+def optimum_without_the_victim():
+    """By a dense solve; a client's loss is its mean squared error, and an intercept comes last."""
+    others = [client for client in RING if client != VICTIM]
+    system = np.kron(
+        OPTIONS["alpha"] * nx.laplacian_matrix(RING.subgraph(others), others).toarray(), np.eye(4)
+    )
+    right = np.zeros((8, 4))
+    for at, client in enumerate(others):
+        X, y = DATA.train.of(client)
+        X = np.column_stack([X, np.ones(len(y))])
+        system[4 * at : 4 * at + 4, 4 * at : 4 * at + 4] += X.T @ X / len(y)
+        right[at] = X.T @ y / len(y)
+    return np.linalg.solve(system, right.ravel()).reshape(8, 4)
+
+
+class Bomb:
+    def __reduce__(self):
+        return pytest.fail, ("a reply was unpickled",)
+
+
+FAULTS = {
+    "silence": (lambda reply: None, "no reply within 0.05 seconds"),
+    "error": (lambda reply: Error(5, "Node unavailable."), "Node unavailable"),
+    "empty": (lambda reply: RecordDict(), "malformed"),
+    "not json": (lambda reply: raw(b"\xff{"), "malformed"),
+    "a list": (lambda reply: raw(b"[]"), "malformed"),
+    "deep": (lambda reply: raw(b"[" * 100_000), "malformed"),
+    "pickle": (lambda reply: raw(pickle.dumps(Bomb())), "malformed"),
+    "objects": (lambda reply: raw(b'{"send":{"$array":0,"dtype":"O","shape":[1]}}', bytes(8)), "malformed"),
+    "short": (lambda reply: raw(b'{"send":{"$array":0,"dtype":"<f8","shape":[1,4]}}', bytes(8)), "malformed"),
+    "text": (lambda reply: reply | {"send": "weights"}, "no proper 'send'"),
+    "flat": (lambda reply: reply | {"send": reply["send"].ravel()}, "no proper 'send'"),
+    "narrow": (lambda reply: reply | {"send": reply["send"][:, :1]}, r"shape \(1, 1\) in place of \(1, 4\)"),
+    "nan": (lambda reply: reply | {"send": reply["send"] * np.nan}, "'send' is not finite"),
+    "inf": (lambda reply: reply | {"send": reply["send"] + np.inf}, "'send' is not finite"),
+    "nan sums": (lambda reply: reply | {"sums": dict.fromkeys(reply["sums"], np.nan)}, "sums|malformed"),
+    "no sums": (lambda reply: {"send": reply["send"]}, "sums|malformed"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_an_unsound_reply_reaches_no_neighbour_and_the_others_converge(monkeypatch, fault):
+    spoil, reason = FAULTS[fault]
+    requests = tamper(monkeypatch, spoil, third_round)
+    with pytest.warns(fedgtv.FedGTVWarning, match=f"lost the node of client '4': .*({reason})"):
+        run = fedgtv.simulate(DATA, model=fedgtv.models.Linear(ridge=0.0), **OPTIONS)
+    assert run.converged
+    assert run.summary["lost_clients"] == ["4"]
+    assert any(note.startswith("Lost the node of client '4'") for note in run.summary["notes"])
+    heard = np.vstack([request["heard"] for request in requests if "heard" in request])
+    assert heard.shape[1] == 4
+    assert np.isfinite(heard).all()
+    np.testing.assert_allclose(np.delete(run.parameters, VICTIM, 0), optimum_without_the_victim(), atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::fedgtv.FedGTVWarning")
+def test_a_node_may_die_in_any_operation_of_a_full_run(monkeypatch):
+    options = {"nodes": "each", "timeout": 0.01, "n_clusters": 2, "baselines": ["global"], "tol": 1e-2}
+    options |= {"graph": {"name": "learned", "passes": 1}, "alpha": [1.0]}
+    with monkeypatch.context() as patch:
+        requests = tamper(patch, None, lambda request: False)
+        fedgtv.simulate(DATA, **options)
+    operations = {request["operation"] for request in requests}
+    assert {"represent", "score_candidates", "pooled_sums", "evaluate"} <= operations
+    for operation in sorted(operations):
+        with monkeypatch.context() as patch:
+            tamper(patch, lambda reply: None, lambda request, name=operation: request["operation"] == name)
+            run = fedgtv.simulate(DATA, **options)
+        assert run.summary["lost_clients"] == ["4"], operation
+        assert np.isfinite(run.parameters).all(), operation
+        assert np.isfinite(run.summary["methods"]["gtvmin"]["score"]), operation
+
+
+@pytest.mark.parametrize("reply", [{}, {"exported": []}, {"exported": ["text"]}])
+def test_an_unsound_estimator_loses_only_its_own_client(monkeypatch, reply):
+    tamper(monkeypatch, lambda _: reply, lambda request: request["operation"] == "export")
+    with pytest.warns(fedgtv.FedGTVWarning, match="malformed"):
+        run = fedgtv.simulate(DATA, model=fedgtv.models.Sklearn(Ridge(), shared=10), max_rounds=2, **OPTIONS)
+    assert np.isfinite(run.predict(0, np.ones((1, 3)))).all()
+    with pytest.raises(fedgtv.InputError, match="its node was lost"):
+        run.predict(VICTIM, np.ones((1, 3)))
+
+
+def test_losing_the_last_node_ends_the_run(monkeypatch):
+    monkeypatch.setattr(InProcessGrid, "pull_messages", lambda grid, ids: [])
+    with pytest.raises(fedgtv.RunError, match=r"no node is left.*no reply within"):
+        fedgtv.simulate(DATA, **OPTIONS | {"nodes": 1})
+
+
+def test_a_message_that_flower_refuses_loses_its_node(monkeypatch):
+    push = InProcessGrid.push_messages
+
+    def refusing(grid, outgoing):
+        return push(grid, [message for message in outgoing if message.metadata.dst_node_id != VICTIMS_NODE])
+
+    monkeypatch.setattr(InProcessGrid, "push_messages", refusing)
+    with pytest.warns(fedgtv.FedGTVWarning, match="client '4': Flower refused"):
+        assert fedgtv.simulate(DATA, **OPTIONS).converged
+
+
+def test_resuming_once_the_node_is_back_brings_its_clients_back(monkeypatch, tmp_path):
+    with monkeypatch.context() as patch, pytest.warns(fedgtv.FedGTVWarning, match="lost"):
+        tamper(patch, lambda reply: None, third_round)
+        fedgtv.simulate(DATA, out=tmp_path, checkpoint_seconds=0, **OPTIONS)
+    requests = tamper(monkeypatch, None, lambda request: False)
+    run = fedgtv.simulate(DATA, out=tmp_path, resume=True, **OPTIONS)
+    assert "begin" not in {request["operation"] for request in requests}
+    assert run.summary["lost_clients"] == []
+    np.testing.assert_array_equal(run.parameters, fedgtv.simulate(DATA, **OPTIONS).parameters)
+
+
+@pytest.fixture(scope="module")
+def orderly():
+    return fedgtv.simulate(DATA, graph="knn", alpha=0.5, nodes=4, n_clusters=2)
+
+
+@given(seed=st.integers(0, 1000))
+def test_replies_in_shuffled_order_late_or_twice_give_the_same_result(orderly, seed):
+    pull, chance = InProcessGrid.pull_messages, random.Random(seed)
+
+    def pull_messages(grid, ids):
+        replies = pull(grid, [key for key in ids if chance.random() < 0.9])
+        return chance.sample(replies * 2, 2 * len(replies))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(InProcessGrid, "pull_messages", pull_messages)
+        run = fedgtv.simulate(DATA, graph="knn", alpha=0.5, nodes=4, n_clusters=2)
+    np.testing.assert_array_equal(run.parameters, orderly.parameters)
+    np.testing.assert_array_equal(run.clusters, orderly.clusters)

@@ -1,0 +1,178 @@
+"""The apps as `flwr run` calls them, without its processes: only a node's state outlasts a message."""
+
+import random
+
+import cloudpickle
+import numpy as np
+import pandas as pd
+import pytest
+from flwr.app import Context, RecordDict
+
+import fedgtv
+from fedgtv import apps
+from fedgtv.federation import messages
+from fedgtv.federation.grid import InProcessGrid
+
+QUICK = {"model": "linear", "graph": {"name": "knn", "k": 2}, "n_clusters": 2}
+
+
+def flwr_run(scenario, node_configs, before=lambda request, context: None, **settings):
+    """Returns the nodes' contexts and the operations that the first one was asked."""
+    out = scenario.parent / "out"
+    config = {"scenario": scenario.name, "out": str(out), "nodes": 0, "resume": False} | settings
+    ids = random.Random(1).sample(range(2, 2**62), len(node_configs))
+    contexts = [Context(1, i, own, RecordDict(), config) for i, own in zip(ids, node_configs, strict=True)]
+    asked, pickled_app = [], cloudpickle.dumps(apps.client_app_in(scenario.parent))  # as the Ray engine does
+
+    def fresh_process(message, context):
+        request = messages.unpack(message.content)
+        asked.extend([request["operation"]] * (context is contexts[0]))
+        before(request, context)
+        apps._node.cache_clear()
+        return cloudpickle.loads(pickled_app)(message, context)
+
+    grid = InProcessGrid(fresh_process, contexts[::-1])
+    apps.server_app_in(scenario.parent)(grid, Context(1, 1, {}, RecordDict(), config))
+    return contexts, asked
+
+
+def shares(count):
+    return [{"partition-id": index, "num-partitions": count} for index in range(count)]
+
+
+def own(files):
+    return [{"partition-id": index, "data": str(file)} for index, file in enumerate(files)]
+
+
+@pytest.mark.parametrize(
+    ("changes", "tolerance"),
+    [
+        ({}, 1e-9),
+        ({"model": "model:network", "max_rounds": 4, "n_clusters": "none"}, 1e-5),
+        ({"model": "model:trees", "max_rounds": 2, "n_clusters": "none"}, 1e-9),
+        ({"model": "linear", "penalty": "l2", "baselines": ["global"]}, 1e-9),
+        ({"model": "linear", "graph": {"name": "learned", "passes": 2}, "alpha": [0.1, 1]}, 1e-8),
+    ],
+)
+def test_nodes_that_forget_all_but_their_state_give_the_in_process_result(
+    write_scenario, app, assert_as_in_process, changes, tolerance
+):
+    scenario = write_scenario(**changes)
+    flwr_run(scenario, shares(2))
+    assert_as_in_process(app / "out", scenario, tolerance=tolerance)
+
+
+def test_nodes_with_their_own_tables_match_the_joined_table(
+    write_scenario, app, sites, site_columns, assert_as_in_process
+):
+    scenario = write_scenario(**QUICK, data=site_columns)  # no path: the coordinator has no data
+    flwr_run(scenario, own(sites), nodes=3)
+    run = assert_as_in_process(app / "out", scenario, f"data.path={sites[0].parent}")
+    assert run.client_ids == list("zcxmaktb")
+
+
+def test_a_file_without_a_client_column_is_one_client(write_scenario, app, sites, assert_as_in_process):
+    data = {"target": "score", "features": ["hours", "kind"]}
+    scenario = write_scenario(**QUICK, data=data)
+    flwr_run(scenario, [{"data": str(file)} for file in sites], nodes=3)
+    assert_as_in_process(app / "out", scenario, f"data.path={sites[0].parent}")
+
+
+def test_more_nodes_than_clients(write_scenario, app, assert_as_in_process):
+    scenario = write_scenario(**QUICK, data={"name": "clustered_regression", "n_clients": 4, "n_features": 2})
+    flwr_run(scenario, shares(6))
+    assert_as_in_process(app / "out", scenario)
+
+
+def test_set_up_and_collection_cost_no_round_trips_of_their_own(write_scenario):
+    options = {"model": "linear", "graph": "planted", "n_clusters": "none", "max_rounds": 3}
+    with pytest.warns(fedgtv.FedGTVWarning, match="did not converge"):
+        asked = flwr_run(write_scenario(**options), shares(2))[1]
+    assert asked[:4] == ["describe", "begin", "step", "step"]
+    assert not {"summarise", "set_up", "snapshot", "collect"} & set(asked)
+
+
+def test_a_nodes_state_does_not_grow_with_its_rows(write_scenario, app):
+    def state_bytes(rows):
+        data = {"name": "clustered_regression", "n_clients": 8, "n_features": 30, "n_rows": rows}
+        scenario = write_scenario(f"{rows}.toml", **QUICK, data=data)
+        contexts = flwr_run(scenario, shares(1), out=str(app / str(rows)))[0]
+        return messages.size(contexts[0].state)
+
+    assert state_bytes(2000) < 1.05 * state_bytes(40) < 8 * 30 * 30 * 8  # less than the Gram matrices
+
+
+@pytest.mark.parametrize(
+    ("configs", "settings", "message"),
+    [
+        (lambda files: own(files), {}, "say how many nodes"),
+        (lambda files: own([files[0], files[0]]), {"nodes": 2}, "more than one node holds client 'z'"),
+        (lambda files: [*own(files[:1]), shares(2)[1]], {}, "give it to all or none"),
+        (lambda files: [{}], {"nodes": 1}, "needs `data`, or else a `partition-id`"),
+        (lambda files: own([files[0].with_name("gone.csv")]), {"nodes": 1}, "gone.csv"),
+    ],
+)
+def test_bad_node_configs_are_refused(write_scenario, sites, site_columns, configs, settings, message):
+    scenario = write_scenario(**QUICK, data=site_columns | {"path": str(sites[0].parent)})
+    with pytest.raises(fedgtv.InputError, match=message):
+        flwr_run(scenario, configs(sites), **settings)
+
+
+def test_the_wait_for_nodes_has_a_timeout(write_scenario):
+    with pytest.raises(fedgtv.RunError, match="only 2 of 3 nodes connected"):
+        flwr_run(write_scenario(timeout=0.05), shares(3)[:2])
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda reply: reply.pop("roster"),
+        lambda reply: reply["roster"].update(counts=[1]),
+        lambda reply: reply["$after"]["summarise"]["summary"].pop("target"),
+        lambda reply: reply["$after"]["summarise"]["summary"]["table"]["columns"][0].update(mean=np.nan),
+    ],
+)
+def test_a_malformed_description_stops_the_run_before_it_begins(
+    write_scenario, sites, site_columns, monkeypatch, spoil
+):
+    def unpack(content, original=messages.unpack):
+        if (payload := original(content)).get("index") == 1:
+            spoil(payload)
+        return payload
+
+    monkeypatch.setattr(messages, "unpack", unpack)
+    with pytest.raises(fedgtv.RunError, match="before the run began: its reply is malformed"):
+        flwr_run(write_scenario(**QUICK, data=site_columns), own(sites), nodes=3)
+
+
+@pytest.mark.parametrize("cause", ["it was restarted", "its data changed"])
+def test_a_node_that_is_no_longer_the_same_is_lost(write_scenario, app, sites, site_columns, cause):
+    def disturb(request, context):
+        if request.get("order", {}).get("round") == 3 and context.node_config["partition-id"] == 1:
+            if cause == "it was restarted":
+                context.state = RecordDict()
+            else:
+                pd.read_csv(sites[1]).eval("score = -score").to_csv(sites[1], index=False)
+                apps._load_data.cache_clear()
+
+    with pytest.warns(fedgtv.FedGTVWarning, match=f"client 'm', 'a': {cause}"):
+        flwr_run(write_scenario(**QUICK, data=site_columns), own(sites), disturb, nodes=3)
+    assert fedgtv.load_run(app / "out").summary["lost_clients"] == ["m", "a"]
+
+
+def test_an_exception_in_the_users_model_reaches_the_coordinator(write_scenario, app):
+    code = (app / "model.py").read_text().replace("residuals = X @ w - y", "residuals = 1 / 0")
+    (app / "model.py").write_text(code)
+    with pytest.raises(fedgtv.RunError, match="division by zero"):
+        flwr_run(write_scenario(), shares(2))
+
+
+def test_a_run_resumes_from_one_runtime_on_another(write_scenario, app, assert_as_in_process):
+    with pytest.warns(fedgtv.FedGTVWarning, match="did not converge"):
+        fedgtv.simulation.run_scenario(
+            fedgtv.scenario.Scenario.read(write_scenario(nodes=2, max_rounds=5)), app / "out"
+        )
+    scenario = write_scenario(nodes=2)
+    asked = flwr_run(scenario, shares(2), resume=True)[1]
+    assert "begin" not in asked
+    assert_as_in_process(app / "out", scenario)
