@@ -17,7 +17,7 @@ from fedgtv.theory import Certificate, certificate
 
 @dataclass
 class Certifier:
-    """A solution of GTVMin, and the federation that knows its losses. `penalty` is the summary's name for it."""
+    """A solution of GTVMin and the federation that knows its losses. `penalty` is named as in a summary."""
 
     trainer: Trainer
     graph: sparse.csr_array
