@@ -55,7 +55,7 @@ class Probe:
         start, shard = self.point(0), self.losses.shard
         for client in np.flatnonzero(~np.isfinite(self.losses.evaluate(start, shard.rows)).all(axis=0)):
             raise InputError(
-                f"the loss or the predictions are not finite at the start for client {str(shard.ids[client])!r}; "
+                f"the loss or predictions are not finite at the start for client {str(shard.ids[client])!r}; "
                 "guard logarithms and divisions, or start elsewhere"
             )
         return "shapes"
@@ -72,7 +72,7 @@ class Probe:
                 scale = np.abs(claimed) + 0.1 * np.linalg.norm(gradient, axis=1)
                 if (found := _disagreement(self.losses.value, W, direction, claimed, scale)) is not None:
                     raise InputError(
-                        f"the gradient gives a slope of {claimed[0]:.4g} where finite differences of the loss give "
+                        f"the gradient gives a slope of {claimed[0]:.4g} and finite differences of the loss "
                         f"{found[0]:.4g}; check its sign and factors, and that both are means over the rows"
                     )
         return "gradient"
@@ -161,7 +161,7 @@ def _save_and_load(trainer: Trainer, data: FederatedData, positions: Array, rows
         before, after = (m.learner.outputs(m.shared, m.private, m.exported, X) for m in models)
         if not np.allclose(before, after, rtol=1e-5, atol=1e-7):
             raise InputError(
-                f"client {str(client)!r} predicts differently after a save and load; keep all that the model learns "
-                "in its parameters or buffers, and draw random numbers only from the seeded generator"
+                f"client {str(client)!r} predicts differently after a save and load; keep what the model "
+                "learns in its parameters or buffers, and draw random numbers only from a seeded generator"
             )
     return "save and load"

@@ -22,10 +22,10 @@ LOSS_TASKS = {
 class Neural(Model):
     """How a module is trained.
 
-    loss: a name, or a function (outputs, targets) -> mean loss. None is "cross_entropy" or "mse", by the target.
-    optimizer: the name of a class in `torch.optim`, such a class, or a function from parameters to an optimiser.
-    learning_rate: by default the optimiser's own. For "sgd" that is 0.1, or one over the curvature of the client's
-        loss at the start if that is less.
+    loss: a name, or a function (outputs, targets) -> mean loss. None picks "cross_entropy" or "mse".
+    optimizer: a class of `torch.optim`, its name, or a function from parameters to an optimiser.
+    learning_rate: by default the optimiser's own. For "sgd" that is 0.1, or one over the curvature of the
+        client's loss at the start if that is less.
     decay_rounds: divides the learning rate by 1 + round / decay_rounds.
     batch_size, local_steps: a round takes `local_steps` steps, each on at most `batch_size` rows.
     personal, frozen: names of layers or parameters that each client trains for itself, or that nobody trains.
@@ -110,7 +110,7 @@ class MLP(Neural):
 
 @dataclass(frozen=True)
 class CNN(Neural):
-    """For images: a 3 x 3 convolution, ReLU and pooling for each of `channels` ("body"), and a linear "head"."""
+    """A 3 x 3 convolution, pooling and ReLU for each of `channels` ("body"), and a linear "head"."""
 
     channels: Sequence[int] = (8, 16)
     batch_norm: bool = False

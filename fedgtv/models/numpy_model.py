@@ -29,8 +29,8 @@ class NumpyModel(Model):
     def __post_init__(self) -> None:
         if missing := [name for name in REQUIRED if not self.has(name)]:
             raise InputError(
-                f"{type(self.code).__name__} is not a model: it has no `{missing[0]}` method; write loss, gradient "
-                "and predict, or wrap it in fedgtv.models.Torch or fedgtv.models.Sklearn"
+                f"{type(self.code).__name__} is not a model: it has no `{missing[0]}` method; write loss, "
+                "gradient and predict, or wrap it in fedgtv.models.Torch or fedgtv.models.Sklearn"
             )
         check_task(self.task)
 
@@ -162,7 +162,7 @@ class NumpyLosses(SteppedLosses):
     def _gradient_step(
         self, anchor: Array, strength: Array, W: Array, value: Array, round_number: int
     ) -> tuple[Array, Array]:
-        """Minimise the quadratic bound of curvature 1 / step, halving a client's step until the bound holds."""
+        """Minimise the quadratic bound of curvature 1 / step, halving a client's step until it holds."""
         gradient, step = self.gradient(W), self.private[:, 0].copy()
         descent = -gradient - strength[:, None] * (W - anchor)
         noise, pending, new_value = ROUNDING * np.abs(value), self.holders, value.copy()

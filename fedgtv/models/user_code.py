@@ -16,7 +16,7 @@ class SteppedLosses(Losses):
 
     @abstractmethod
     def reach(self) -> Array:
-        """(clients,): about how far a unit gradient moves w in one pass; infinite for a client without rows."""
+        """(clients,): about how far a unit gradient moves w in one pass; infinite without rows."""
 
     def proximal_in_place(self, anchor: Array, strength: Array, at: Array, round_number: int) -> Array:
         """`proximal`, free to reuse the memory of `anchor`."""

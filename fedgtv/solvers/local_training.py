@@ -25,9 +25,9 @@ class LocalTraining(Solver):
         u = prox(u + sigma B v),   f = B'u,   w = v - (f - f_last) / s
         v = a local pass from w on L_i(v) + f_i'v + s_i / 2 ||v - w||^2
 
-    This is the primal-dual method with an inexact primal step. At a fixed point v = w, grad L + f = 0 and u is
-    a subgradient of the penalty, whatever the number of local steps. The dual step sigma follows the reach of
-    a pass and not alpha, so as alpha grows the update tends to gossip with drift correction, and neither
+    This is the primal-dual method with an inexact primal step. At a fixed point v = w, grad L + f = 0, and u
+    is a subgradient of the penalty, whatever the number of local steps. The dual step sigma follows the reach
+    of a pass and not alpha, so as alpha grows the update tends to gossip with drift correction, and neither
     diverges nor slows. The squared penalty needs only f; any other keeps a vector u for each edge.
     """
 
@@ -64,7 +64,7 @@ class LocalTraining(Solver):
         if super().coordinator_step(progress) is None:
             return None
         sums = progress.sums
-        # The slack is 1 / s over the reach. Much of it lets the early passes run; little settles the forces sooner.
+        # Slack is 1 / s over the reach: much lets the early passes run, little settles the forces sooner.
         slack = 1 + (FIRST_SLACK - 1) / (1 + (progress.round / SLACK_ROUNDS) ** 2)
         return {
             "slack": slack,

@@ -2,9 +2,9 @@
 
 python -m simulations.benchmarks.torch_rounds
 
-Both sides take the same SGD steps and combine each client's weights with its neighbours'. Ours is a whole round
-trip through the Flower apps. The loop keeps a module and an optimiser per client, whose weights are views of
-one array, so that it copies nothing and mixes them by one sparse product.
+Both sides take the same SGD steps and combine each client's weights with its neighbours'. Ours is a whole
+round trip through the Flower apps. The loop keeps a module and an optimiser per client, whose weights are
+views of one array, so that it mixes them by one sparse product.
 """
 
 import argparse

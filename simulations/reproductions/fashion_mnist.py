@@ -13,15 +13,10 @@ import numpy as np
 
 import fedgtv
 from fedgtv.arrays import Array
-from fedgtv.data import FederatedData
 from fedgtv.datasets import partition
-from fedgtv.federation.coordinator import Federation
-from fedgtv.federation.pooling import pool
-from fedgtv.federation.trainer import Trainer
-from fedgtv.options import Options, Plan
-from fedgtv.simulation import in_process
 from simulations.tables import print_table
 
+BASELINES = "local", "global", "oracle"
 SHIFTS: dict[str, dict[str, Any]] = {"rotations": {"n_rotations": 4}, "label shifts": {"n_label_shifts": 4}}
 
 
@@ -31,18 +26,6 @@ def read_images(folder: Path) -> tuple[Array, Array]:
 
     images = read("train-images-idx3-ubyte.gz", 16).reshape(-1, 28, 28)
     return images / np.float32(255), read("train-labels-idx1-ubyte.gz", 8)
-
-
-def true_clusters_pooled(data: FederatedData, seed: int) -> float:
-    """The test accuracy of federated averaging within each true cluster, for as many rounds as GTVMin gets."""
-    plan = Plan(Options(model="mlp", seed=seed))
-
-    def job(federation: Federation) -> float:
-        trainer = Trainer.set_up(federation, plan)
-        scores = trainer.evaluate(pool(trainer, np.asarray(data.true_clusters))[1], "test")
-        return scores.mean(scores.score)
-
-    return in_process(data, plan, job)
 
 
 def main() -> None:
@@ -57,15 +40,12 @@ def main() -> None:
     for shift in arguments.shift or SHIFTS:
         start, seed = time.perf_counter(), arguments.seed
         data = partition(images, labels, 200, n_rows=50, n_test=100, seed=seed, **SHIFTS[shift])
-        run = fedgtv.simulate(
-            data, model="mlp", graph=arguments.graph, baselines=("local", "global"), seed=seed
-        )
+        run = fedgtv.simulate(data, model="mlp", graph=arguments.graph, baselines=BASELINES, seed=seed)
         methods = run.summary["methods"]
         rows.append(
             {
                 "test accuracy": f"4 {shift}",
-                **{name: methods[name]["score"] for name in ("local", "global", "gtvmin")},
-                "true clusters": true_clusters_pooled(data, seed),
+                **{name: methods[name]["score"] for name in (*BASELINES, "gtvmin")},
                 "ARI": methods["gtvmin"]["ari"],
                 "alpha": run.alpha,
                 "rounds, with tuning": run.total_rounds,

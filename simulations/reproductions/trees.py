@@ -2,8 +2,8 @@
 
 python -m simulations.reproductions.trees
 
-Each cluster has its own non-linear function of 3 features. The coordinator learns the graph and chooses alpha by
-validation. Its trees all have one leaf size, whereas each baseline gets the best of several on the test rows.
+Each cluster has its own non-linear function of 3 features. The coordinator learns the graph and chooses
+alpha by validation. Its trees have one leaf size; each baseline gets the best of several on the test rows.
 """
 
 import argparse

@@ -1,5 +1,3 @@
-import json
-
 import networkx as nx
 import numpy as np
 import pandas as pd
@@ -117,11 +115,7 @@ def test_an_estimator_without_sample_weights_gets_rows_in_proportion(share):
 
 
 def test_loading_refuses_a_function_that_the_callers_model_does_not_hold():
-    stored = (
-        json.dumps(0).encode()
-        + b"\n"
-        + io.dumps(make_pipeline(FunctionTransformer(doubled), DummyRegressor()))
-    )
+    stored = b"0" + b"\n" + io.dumps(make_pipeline(FunctionTransformer(doubled), DummyRegressor()))
     with pytest.raises(InputError, match="doubled"):
         Storage(lambda client: DummyRegressor()).load(stored)
 

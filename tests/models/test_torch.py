@@ -221,6 +221,26 @@ def test_sequences_of_tokens_train_although_vmap_refuses_the_module():
     assert np.array_equal(run.predict(0, tokens[1]), tokens[1, :, -1] > 1)
 
 
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.head = (
+            nn.TransformerEncoderLayer(4, 2, 8, dropout=0, batch_first=True),
+            nn.Linear(4, 2),
+        )
+        self.register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(3))
+
+    def forward(self, X):
+        return self.head(self.layer(X, self.mask)[:, -1])
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_transformer_with_an_infinite_mask_trains_without_warnings():
+    X = np.random.default_rng(0).standard_normal((4, 20, 3, 4))
+    run = train(FederatedData.from_arrays(X, X[:, :, -1, 0] > X[:, :, -1, 1]), Torch(Attention), max_rounds=5)
+    assert run.summary["methods"]["gtvmin"]["score"] > 0.9
+
+
 @pytest.mark.parametrize(
     ("model", "shape"),
     [

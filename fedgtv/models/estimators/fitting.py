@@ -22,7 +22,7 @@ def labelled(shared: Array, labels: Array) -> tuple[Array, Array, Array]:
 
 
 def fit(estimator: Any, X: Array, y: Array, weights: Array) -> Any:
-    """Fit a copy. An estimator that takes no weights gets each row with a frequency of its weight, at most 1."""
+    """Fit a copy. Weights are at most 1; an estimator that takes none gets that share of the rows."""
     keyword = _weight_keyword(estimator)
     if keyword is None:
         kept = np.diff(np.floor(np.cumsum(np.append(0.5, weights)))) > 0

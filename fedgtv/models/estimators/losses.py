@@ -1,4 +1,4 @@
-"""A node's estimators. Each is determined by its client's vector and private row, so fits are only a cache."""
+"""A node's estimators. Each follows from its client's vector and private row, so fits are only a cache."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -42,7 +42,7 @@ class EstimatorLosses(Losses):
     def proximal(self, anchor: Array, strength: Array, at: Array, round_number: int) -> Array:
         # The starting vector is nobody's prediction, so there is nothing to learn from it.
         strength = strength * ~np.isclose(anchor, self.learner.initial(), rtol=1e-9, atol=0).all(axis=1)
-        # Rounded, because the last digits depend on how clients are spread over nodes and a tree amplifies them.
+        # Rounded: the last digits depend on how clients are spread over nodes, and a tree amplifies them.
         recipes = (
             np.column_stack([anchor * (strength > 0)[:, None], strength]).astype(np.float32).astype(float)
         )
@@ -109,7 +109,7 @@ class EstimatorLosses(Losses):
         return self._fitted[client]
 
     def _training_rows(self, client: int, anchor: Array, strength: float) -> tuple[Array, Array, Array]:
-        """Rows whose weighted loss is L_i + strength / 2 ||w - anchor||^2, scaled to a largest weight of 1."""
+        """Rows whose weighted loss is L_i + strength / 2 ||w - anchor||^2, with weights of at most 1."""
         X, y = self.shard.rows.of(client)
         if not len(y):
             return self._shared_rows(anchor)

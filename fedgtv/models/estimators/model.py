@@ -74,7 +74,7 @@ class EstimatorLearner(Learner):
         estimator = given(client) if callable(given) else given
         if _task_of(estimator) != self.schema.task:
             raise InputError(
-                f"client {str(client)!r} has a {type(estimator).__name__}, but the data's task is {self.schema.task}"
+                f"client {str(client)!r} has a {type(estimator).__name__}, but the task is {self.schema.task}"
             )
         unseeded = [
             key
@@ -87,7 +87,7 @@ class EstimatorLearner(Learner):
         return np.full(self.size, 1 / (self.schema.n_classes * self.scale) if self.schema.n_classes else 0.0)
 
     def initial_private(self) -> Array:
-        """The anchor and strength of the client's last fit, from which it can be repeated; -1 before the first."""
+        """The anchor and strength from which the client's last fit can be repeated; -1 before the first."""
         return np.append(np.zeros(self.size), -1.0)
 
     def losses(self, shard: Shard) -> Losses:

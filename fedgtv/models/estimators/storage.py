@@ -1,7 +1,7 @@
-"""Fitted estimators as bytes, through skops: loading them runs no code but scikit-learn's and the caller's."""
+"""Fitted estimators as bytes, through skops: loading runs no code but scikit-learn's and the caller's."""
 
-import json
 import re
+from ast import literal_eval
 from collections.abc import Callable
 from pickle import PicklingError
 from typing import Any
@@ -41,7 +41,7 @@ class Storage:
     def dump(self, client: Any, estimator: Any) -> bytes:
         from skops import io  # slow to import
 
-        return json.dumps(client).encode() + b"\n" + io.dumps(estimator)
+        return repr(client).encode() + b"\n" + io.dumps(estimator)
 
     def load(self, exported: bytes) -> Any:
         from skops import io
@@ -50,7 +50,9 @@ class Storage:
             client, _, stored = exported.partition(b"\n")
             types = io.get_untrusted_types(data=stored)
             if foreign := {name for name in types if not HELPERS.fullmatch(name)}:
-                foreign -= set(io.get_untrusted_types(data=io.dumps(self.estimator_of(json.loads(client)))))
+                foreign -= set(
+                    io.get_untrusted_types(data=io.dumps(self.estimator_of(literal_eval(client.decode()))))
+                )
             if foreign:
                 raise InputError(
                     f"the saved estimator holds {some(sorted(foreign))}, which the model does not"

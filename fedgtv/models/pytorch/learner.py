@@ -34,7 +34,7 @@ TRIAL_ROWS = 3
 
 
 class TorchLearner(Learner):
-    """A client's private row is its personal parameters, buffers, optimiser state, step size and pass count."""
+    """A private row holds personal parameters, buffers, optimiser state, the step size and a pass count."""
 
     offers = frozenset({"gradient", "reach"})
 
@@ -126,7 +126,9 @@ class TorchLearner(Learner):
         plain = isinstance(settings.optimizer, str) and settings.optimizer.casefold() == "sgd"
         self.recipe = None if plain else Recipe(settings.optimizer, settings.learning_rate, trained)
         self.personal = Layout({name: tensor for name, tensor in trained.items() if name in personal})
-        self.buffers = Layout(dict(self.module.named_buffers()), self.personal.end)
+        # A buffer with infinities is a constant mask. It stays in the module, since replies must be finite.
+        buffers = {name: tensor for name, tensor in self.module.named_buffers() if tensor.isfinite().all()}
+        self.buffers = Layout(buffers, self.personal.end)
         self.optimizer_state = Layout(self.recipe.state if self.recipe else {}, self.buffers.end)
         self.size = self.coupled.end
         self.numpy_dtype = np.float64 if self.dtype == torch.float64 else np.float32

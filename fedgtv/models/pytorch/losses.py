@@ -1,5 +1,6 @@
 """A node's clients on one module: stacked under `vmap` where that works and pays, and else one by one."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 MOST_ROWS = 1024  # of one client, in one forward pass outside training
 STACKED_NUMBERS = 2**22  # parameters and activations of the clients in one stack; more would leave the cache
 FEWEST_STACKED = 4
+HEAVIEST_STACKED = 400_000  # numbers of one client; past this, a loop is as fast
 LARGEST_PARAMETER = 1e12
 STEP, PASSES = -2, -1  # columns of `private`
 
@@ -118,7 +120,7 @@ class TorchLosses(SteppedLosses):
     def _run(self, work: Callable[[Clients], None], sizes: Array, round_number: int | None = None) -> None:
         """Do `work` for all clients that have rows. It must change nothing until it can no longer fail.
 
-        Clients are stacked only if their batches have the same size, since padding would alter batch statistics.
+        Only clients with equal batch sizes are stacked, since padding would alter batch statistics.
         """
         learner, training = self.learner, round_number is not None
         passes = self.private[:, PASSES] * training
@@ -132,7 +134,8 @@ class TorchLosses(SteppedLosses):
                 for stack in np.array_split(
                     group, min(len(group), 1 + len(group) * numbers // STACKED_NUMBERS)
                 ):
-                    if self._stacked(work, stack, training):
+                    pays = len(stack) >= FEWEST_STACKED and numbers <= HEAVIEST_STACKED
+                    if (pays or self.settings.vectorize) and self._stacked(work, stack, training):
                         continue
                     for client in stack.tolist():
                         seed(int(seeds[client]))
@@ -146,10 +149,13 @@ class TorchLosses(SteppedLosses):
             if demanded:
                 raise InputError("this optimizer cannot serve several clients at once; leave vectorize out")
             return False
-        if not learner.stackable or (len(stack) < FEWEST_STACKED and not demanded):
+        if not learner.stackable:
             return False
         try:
-            work(stack)
+            with warnings.catch_warnings():
+                if not demanded:  # vmap would loop over the clients itself
+                    warnings.filterwarnings("error", "There is a performance drop")
+                work(stack)
         except Exception as error:
             if demanded:
                 error.add_note(

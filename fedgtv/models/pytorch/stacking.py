@@ -15,7 +15,7 @@ from fedgtv.models.pytorch.layout import Clients
 class WeightFirst(TorchFunctionMode):
     """Computes a linear layer as (W x')'.
 
-    Under vmap the usual x W' yields W's gradient transposed, and adding that to W costs as much as the product.
+    Under vmap, x W' yields W's gradient transposed, and adding that to W costs as much as the product.
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -26,7 +26,7 @@ PROBE_LENGTH = 0.05  # long enough to average over the kinks of ReLUs
 def gradients(
     learner: "TorchLearner", clients: Clients, trained: Tensors, others: Tensors, X: Tensor, y: Tensor
 ) -> tuple[Tensor, Tensors]:
-    """The clients' summed loss and its gradients for `trained`. `others` takes the module's updates to buffers."""
+    """The clients' summed loss and its gradients for `trained`. Updates to buffers go into `others`."""
 
     def loss_of(tensors: Tensors, X: Tensor, y: Tensor) -> tuple[Tensor, Tensors]:
         loss = learner.loss(learner.forward(tensors, X), y)
