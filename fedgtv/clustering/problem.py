@@ -47,7 +47,7 @@ class FairProblem:
             membership = sparse.diags_array(scale) @ W.membership
             return LandmarkKernel(membership.astype(dtype), W.kernel.astype(dtype))
         if isinstance(W, np.ndarray):
-            M = np.empty(W.shape, dtype)
+            M: np.ndarray = np.empty(W.shape, dtype)
 
             def fill(first: int) -> None:
                 for row in range(first, min(first + ROWS_A_TASK, self.n), ROWS_IN_CACHE):

@@ -34,7 +34,8 @@ class Products:
 
     @cached_property
     def single(self) -> Any:
-        return self.problem.normalized(np.float32, self.pool.map)
+        M = self.problem.normalized(np.float32, self.pool.map)
+        return M.T if self.is_sparse else M  # as in symmetric_product, but transposed only once
 
     @cached_property
     def _strips(self) -> dict[Any, list[Strip]]:
@@ -62,7 +63,7 @@ class Products:
         if X.dtype == np.float64:
             return self.problem.multiply(X)
         if self.device is None:
-            return symmetric_product(self.single, X)
+            return self.single @ X if self.is_sparse else symmetric_product(self.single, X)
         return (self._on_device @ self._on_device.new_tensor(X)).cpu().numpy()
 
     def multiply(self, X: np.ndarray) -> np.ndarray:
