@@ -6,6 +6,7 @@ from typing import Any
 
 import typer
 
+from fedgtv.cli.cluster import cluster
 from fedgtv.cli.new import new
 from fedgtv.cli.predict import predict
 from fedgtv.cli.run import run
@@ -19,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (run, predict, sweep, new):
+for command in (run, predict, cluster, sweep, new):
     app.command()(command)
 
 
