@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 import fedgtv
 from server.loopback import CONNECTION, loopback
 
-pytestmark = pytest.mark.xdist_group("flower")
+pytestmark = pytest.mark.xdist_group("supernodes")
 FEW_ROUNDS = {"model": "linear", "max_rounds": 2, "n_clusters": "none"}
 CERTIFICATES = """
 openssl req -x509 -newkey rsa:2048 -nodes -days 365 -subj /CN=authority -keyout ca.key -out ca.crt

@@ -8,7 +8,7 @@ from server.launch import REPOSITORY
 from server.loopback import loopback, ray_flags
 
 pytestmark = [
-    pytest.mark.xdist_group("flower"),
+    pytest.mark.xdist_group("ray"),
     pytest.mark.skipif(find_spec("ray") is None, reason="needs the extra fedgtv[ray]"),
 ]
 

@@ -1,5 +1,6 @@
 """The apps as `flwr run` calls them, without its processes: only a node's state outlasts a message."""
 
+import json
 import random
 
 import cloudpickle
@@ -51,6 +52,7 @@ def own(files):
         ({"model": "model:network", "max_rounds": 4, "n_clusters": "none"}, 1e-5),
         ({"model": "model:trees", "max_rounds": 2, "n_clusters": "none"}, 1e-9),
         ({"model": "linear", "penalty": "l2", "baselines": ["global"]}, 1e-9),
+        ({"model": "linear", "conditions": {"dropout": 0.3, "staleness": 2, "bits": 8}, "tol": 0.05}, 1e-9),
         ({"model": "linear", "graph": {"name": "learned", "passes": 2}, "alpha": [0.1, 1]}, 1e-8),
     ],
 )
@@ -69,6 +71,32 @@ def test_nodes_with_their_own_tables_match_the_joined_table(
     flwr_run(scenario, own(sites), nodes=3)
     run = assert_as_in_process(app / "out", scenario, f"data.path={sites[0].parent}")
     assert run.client_ids == list("zcxmaktb")
+
+
+def test_labels_and_attributes_that_differ_between_nodes_are_pooled(
+    write_scenario, app, sites, assert_as_in_process
+):
+    for site, file in enumerate(sites):
+        frame = pd.read_csv(file)
+        frame["grade"] = np.where(frame.score > 0, "abc"[site], "a")  # the first node has one class only
+        frame["size"] = frame.school.map(ord)
+        frame.to_csv(file, index=False)
+    data = {"client": "school", "target": "grade", "features": ["hours"], "attributes": ["size", "sector"]}
+    scenario = write_scenario(
+        model="softmax", graph={"name": "attributes", "k": 2}, tol=0.05, n_clusters=2, data=data
+    )
+    flwr_run(scenario, own(sites), nodes=3)
+    assert_as_in_process(app / "out", scenario, f"data.path={sites[0].parent}")
+
+
+def test_a_private_run_neither_saves_a_digest_of_the_data_nor_resumes(write_scenario, app):
+    pytest.importorskip("dp_accounting")
+    scenario = write_scenario(**QUICK, privacy={"epsilon": 5.0, "steps": 2})
+    flwr_run(scenario, shares(2))
+    assert np.isfinite(fedgtv.load_run(app / "out").parameters).all()
+    assert json.loads((app / "out" / "checkpoints" / "identity.json").read_text())["data"] == "private"
+    with pytest.raises(fedgtv.InputError, match="privacy cannot cover resume"):
+        flwr_run(scenario, shares(2), resume=True)
 
 
 def test_a_file_without_a_client_column_is_one_client(write_scenario, app, sites, assert_as_in_process):
