@@ -1,6 +1,7 @@
 """The Flower apps of every runtime, and how they find a scenario and its data under `flwr run`."""
 
 import sys
+import time
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, partial
@@ -22,7 +23,7 @@ from fedgtv.options import Options, Plan
 from fedgtv.privacy.discretion import discreet
 from fedgtv.scenario import Scenario
 
-REPORT_EVERY = 50  # round trips between two lines of the log, within a phase
+LOG_SECONDS = 5  # the least time between two lines of the log, within a phase
 
 
 def client_app_in(folder: Path) -> Any:
@@ -83,13 +84,13 @@ def _run_scenario(folder: Path, grid: Any, run_config: Config) -> None:
 class _Log:
     """Prints progress, which Flower streams to whoever started the run."""
 
-    phase = ""
+    phase, last = "", 0.0
 
     def __call__(self, phase: str, rounds: int, residual: float) -> None:
-        if phase != self.phase or rounds % REPORT_EVERY == 0:
+        if phase != self.phase or time.monotonic() > self.last + LOG_SECONDS:
             figure = "" if np.isnan(residual) else f", residual {residual:.1e}"
             print(f"round {rounds:,}: {phase}{figure}", flush=True)
-        self.phase = phase
+            self.phase, self.last = phase, time.monotonic()
 
 
 client_app, server_app = client_app_in(Path()), server_app_in(Path())

@@ -7,13 +7,14 @@ import sysconfig
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import tomli_w
 
-from fedgtv.errors import RunError
+from fedgtv.errors import InputError, RunError
 from fedgtv.federation import OFFLINE
 from server.processes import PAUSE, Family
 
@@ -57,6 +58,9 @@ class Loopback:
         self._wait(lambda: _listens(self.port), PATIENCE)
 
     def start_ray_engine(self) -> None:
+        if find_spec("ray") is None:
+            raise InputError("the Ray engine needs an extra: pip install -e '.[ray]'")
+        self.environment.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))  # keeps the font cache
         # Ray asks cloud metadata addresses where it is, unless the home folder has this file.
         (self.home / "ray_bootstrap_config.yaml").write_text("{}")
         self.environment |= {
