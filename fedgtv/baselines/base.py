@@ -57,9 +57,9 @@ def pulled(trainer: Trainer, models: Models, anchor: Array, strength: float, pas
 
 
 def local_fits(trainer: Trainer, start: Models, strength: float) -> Models:
-    """Enough training to tell clients apart. The first steps show mostly which classes a client has."""
+    """Enough training to tell clients apart. A network's first steps show mostly a client's classes."""
     return pulled(
-        trainer, start, start.shared, strength, range(1, 2 if trainer.learner.quadratic else 1 + FIT_PASSES)
+        trainer, start, start.shared, strength, range(1, 2 if trainer.learner.convex else 1 + FIT_PASSES)
     )
 
 

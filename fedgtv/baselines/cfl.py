@@ -37,7 +37,9 @@ def cfl(trainer: Trainer) -> Fit:
             levels.append(_settled(inner, together(inner), inner.initial()))
         while len(levels) < clusters:
             levels.append(_split(inner, levels[-1], strength))
-        return clustered(inner, levels[clusters - 1].labels, levels[clusters - 1].models)
+        # A network that went on from its last split would gain by the longer training alone.
+        start = levels[clusters - 1 if inner.learner.convex else 0].models
+        return clustered(inner, levels[clusters - 1].labels, start)
 
     return tuned(trainer, train, clusters=cluster_counts(trainer))
 

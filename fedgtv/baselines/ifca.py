@@ -44,7 +44,7 @@ def ifca(trainer: Trainer) -> Fit:
 def _best_attempt(trainer: Trainer, count: int, strength: float) -> Attempt:
     """Restart from the local models of random clients, until the best clusters so far come up again."""
     start, holders = trainer.initial(), np.flatnonzero(trainer.counts)
-    if count == 1:
+    if count == 1 and trainer.learner.convex:  # a network must get as much training as with more clusters
         return Attempt(together(trainer), start, np.nan)
     own = local_fits(trainer, start, strength)
     rng, best = np.random.default_rng([trainer.schema.seed, count]), None

@@ -16,7 +16,6 @@ from simulations.studies.automatic_real import load
 from simulations.tables import print_table
 
 Maker = Callable[..., fedgtv.FederatedData]
-CLEAR = 2.0  # standard errors of the paired differences over seeds
 SMALLEST = 0.002  # a smaller share of the score is a tie, however certain
 
 
@@ -40,7 +39,7 @@ def measure(make: Maker, seed: int) -> pd.DataFrame:
 
 def outcome(ours: pd.Series, theirs: pd.Series, higher_is_better: bool) -> str:
     lead = (ours - theirs) * (1 if higher_is_better else -1)
-    if abs(lead.mean()) <= max(CLEAR * np.nan_to_num(lead.sem()), SMALLEST * ours.mean()):
+    if abs(lead.mean()) <= SMALLEST * ours.mean() or lead.min() < 0 < lead.max():
         return "ties"
     return "wins" if lead.mean() > 0 else "**loses**"
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from sklearn.linear_model import LogisticRegression, Ridge
-from sklearn.metrics import adjusted_rand_score, homogeneity_score
+from sklearn.metrics import adjusted_rand_score
 
 from fedgtv import FederatedData
 from fedgtv.datasets import clustered_regression
@@ -119,8 +119,7 @@ def test_clusters_of_classifiers_are_recovered(train, name):
 def test_clusters_of_networks_are_recovered(train, name):
     data = shuffled(clustered_regression(8, 2, 3, 30, separation=2), 0)
     fit = train(data, name, model=MLP([4], local_steps=1), max_rounds=16, n_clusters=2)
-    # One fold may let CFL split a true cluster; neither may mix two.
-    assert homogeneity_score(data.true_clusters, fit.labels) == pytest.approx(1) and fit.labels.max() < 4
+    assert adjusted_rand_score(data.true_clusters, fit.labels) == 1
 
 
 def test_ifca_takes_the_runs_number_of_clusters(train, uneven):
