@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
-from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+from matplotlib.ticker import LogLocator, NullLocator
 from numpy.typing import ArrayLike
 
 from fedgtv.errors import InputError
@@ -19,6 +19,7 @@ COLOURS = (
 )
 GREY = "#9aa3ad"
 MARKERS = "os^Dv<P>X*hp"
+PLAIN = "{x:g}"  # tick labels without mathtext, which is slow, or an offset, which a legend would cover
 
 
 class NothingToPlot(InputError):
@@ -50,13 +51,13 @@ def legend_above(ax: Axes, handles: Sequence[Any], labels: Sequence[str], column
 
 
 def log_if_wide(axis: Axis, values: ArrayLike, ratio: float = 10) -> bool:
-    """Use a log scale if the finite values are positive and span `ratio`. Its labels need no mathtext."""
+    """Use a log scale if the finite values are positive and span `ratio`."""
     finite = np.asarray(values, float)[np.isfinite(values)]
     if not len(finite) or finite.min() <= 0 or finite.max() < ratio * finite.min():
         return False
     axis.axes.set(**{f"{'x' if axis is axis.axes.xaxis else 'y'}scale": "log"})
     narrow = finite.max() < 100 * finite.min()
     axis.set_major_locator(LogLocator(subs=(1, 2, 5) if narrow else (1,), numticks=7))
-    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axis.set_major_formatter(PLAIN)
     axis.set_minor_locator(NullLocator())
     return True

@@ -24,8 +24,6 @@ _templates = Environment(
     loader=PackageLoader("fedgtv.report"),
     autoescape=True,
     undefined=StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
 )
 _templates.filters |= {name: getattr(wording, name) for name in ("number", "size", "counted", "method_name")}
 _templates.globals["METHODS"] = wording.METHODS

@@ -47,7 +47,7 @@ def scores(results: Results, ax: Axes) -> None:
         handles.append(ax.barh(places + offset, lengths, 0.36, color=colours, alpha=alpha))
         ax.bar_label(handles[-1], list(map(number, values)), padding=3, fontsize="small")
     ax.set_yticks(places, [label(method_name(name)) for name in methods])
-    ax.invert_yaxis()
+    ax.set_ylim(max(len(methods), 2) - 0.5, -0.5)
     ax.margins(x=0.14)
     ax.set_xlim(left=0)
     better = "lower" if summary["task"] == "regression" else "higher"
@@ -64,6 +64,7 @@ def graph(results: Results, ax: Axes) -> None:
     shades = np.where(crossing, "#22222266" if many else "#222222b0", f"{GREY}90")
     ax.add_collection(LineCollection(list(positions[edges]), colors=shades.tolist(), **style))
     _dots(ax, positions[drawn], clusters[drawn], len(drawn))
+    ax.update_datalim([positions.min(axis=0) - 0.1, positions.max(axis=0) + 0.1])  # one client spans nothing
     ax.set_aspect("equal", "datalim")
     ax.set_axis_off()
     if "cluster" in results.columns:
@@ -80,7 +81,7 @@ def embedding(results: Results, ax: Axes) -> None:
     drawn, clusters = sample(len(results.ids), DRAWN_CLIENTS), results.columns["cluster"]
     handles, labels = _cluster_key(clusters)
     shapes = np.zeros(len(clusters), int)
-    if "group" in results.columns:
+    if "group" in results.columns and len(clusters) <= RASTER_FROM and len(labels) <= MOST_GROUPS:
         shapes, names = _groups(results)
         handles += [Line2D([], [], color=GREY, marker=marker(i), linestyle="") for i in range(len(names))]
         labels += names
@@ -94,7 +95,7 @@ def embedding(results: Results, ax: Axes) -> None:
     ax.set_aspect("equal", "datalim")
     ax.locator_params(nbins=5)
     tidy(ax, "first principal component", "second principal component")
-    legend_above(ax, handles, labels, _columns(labels))
+    ax.legend(handles, labels, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small")
 
 
 def convergence(results: Results, ax: Axes) -> None:
@@ -157,7 +158,7 @@ def group_shares(results: Results, ax: Axes) -> None:
     ax.set_xlim(0, 1)
     ax.xaxis.set_major_formatter(PercentFormatter(1))
     tidy(ax, "share of the clients")
-    legend_above(ax, handles, names, max(1, _columns(names) - 1))
+    legend_above(ax, handles, names, int(np.clip(48 // (max(map(len, names)) + 5), 1, 3)))
 
 
 def bounds(results: Results, ax: Axes) -> None:
@@ -172,6 +173,9 @@ def bounds(results: Results, ax: Axes) -> None:
         ax.plot(column, places, linestyle="", marker=marker(i), color=colour(i))[0]
         for i, column in enumerate(values.T)
     ]
+    for place in places[[np.isinf(certificate["bound"]) for certificate in shown]]:
+        note: dict[str, Any] = {"ha": "right", "va": "center", "color": "#556270", "fontsize": "small"}
+        ax.text(1, place, "infinite bounds", transform=ax.get_yaxis_transform(), **note)
     log_if_wide(ax.xaxis, values)
     ax.set_yticks(places, [f"cluster {certificate['cluster']}" for certificate in shown])
     ax.set_ylim(len(shown) - 0.5, -0.5)
@@ -229,7 +233,3 @@ def _groups(results: Results) -> tuple[Array, list[str]]:
 def _largest(codes: Array, most: int) -> Array:
     present, sizes = np.unique(codes, return_counts=True)
     return np.sort(present[np.argsort(-sizes, kind="stable")[:most]])
-
-
-def _columns(labels: list[str]) -> int:
-    return int(np.clip(64 // (max(map(len, labels)) + 5), 1, 4))

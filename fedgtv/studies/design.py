@@ -50,6 +50,8 @@ class Design:
             raise InputError(f"a study takes `{REPLACED[key]}` in place of `{key}`")
         if (cells := math.prod(map(len, grid.values())) * len(seeds)) > MOST_CELLS:
             raise InputError(f"this study has {cells:,} cells; the limit is {MOST_CELLS:,}")
+        if scenario.data is None and not any(key.partition(".")[0] == "data" for key in grid):
+            raise InputError("the study needs a [data] table with a table's `path` or a generator's `name`")
         base = scenario.options | ({} if scenario.data is None else {"data": scenario.data})
         return cls(base, grid, seeds, methods, title, scenario.folder)
 

@@ -1,4 +1,4 @@
-"""The figures in a study's table."""
+"""The columns of a study's table, and what plots call them."""
 
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ MEASURES = {
     ),
     "loss": Measure("loss", "size"),
     "parameter_error": Measure(
-        "parameter error", "size", "The mean squared distance from the true parameters; lower is better."
+        "parameter error", "size", "The mean squared distance from the true parameters. Lower is better."
     ),
     "ari": Measure(
         "ARI",
@@ -27,14 +27,14 @@ MEASURES = {
         "The adjusted Rand index is 1 when the true clusters are found exactly, and about 0 for a guess.",
     ),
     "nmi": Measure("NMI", "share"),
-    "plain_ari": Measure("ARI without fairness", "share"),
+    "plain_ari": Measure("ARI, groups ignored", "share"),
     "min_balance": Measure(
         "lowest balance",
         "share",
         "A cluster's balance is its smallest group's count over its largest. At 0, a cluster lacks a group.",
     ),
     "mean_balance": Measure("mean balance", "share"),
-    "plain_min_balance": Measure("lowest balance without fairness", "share"),
+    "plain_min_balance": Measure("lowest balance, groups ignored", "share"),
     "clusters_found": Measure("clusters found", "count"),
     "wrong_share": Measure("share of wrong edges", "share"),
     "alpha_used": Measure("alpha used", "size"),
@@ -51,4 +51,17 @@ MEASURES = {
     "bound": Measure("published bound", "size"),
     "rounds": Measure("rounds", "size", "Exchanges of messages, tuning and graph learning included."),
     "bytes": Measure("bytes sent", "size", "The clients' traffic, tuning and graph learning included."),
+}
+
+OPTION_NAMES = {
+    "data.n_clients": "clients",
+    "data.n_clusters": "true clusters",
+    "data.n_features": "features",
+    "data.n_rows": "rows per client",
+    "data.separation": "cluster separation",
+    "data.spread": "spread within a cluster",
+    "graph.wrong_share": "share of wrong edges",
+    "graph.degree": "mean degree",
+    "clustering.slack": "slack",
+    "n_clusters": "clusters asked for",
 }

@@ -14,6 +14,7 @@ from fedgtv.report.drawing import NothingToPlot
 from fedgtv.report.pages import PANEL, Picture, picture, render
 from fedgtv.studies import plotting
 from fedgtv.studies.design import as_text
+from fedgtv.studies.measures import OPTION_NAMES
 from fedgtv.studies.plotting import Where
 from fedgtv.studies.study import Study
 
@@ -52,6 +53,7 @@ def study_report(study: Study) -> tuple[str, dict[str, bytes]]:
         rows=study.overview(),
         sections={question: exhibits for question, exhibits in sections.items() if exhibits},
         settings=dict(_settings(study)),
+        OPTION_NAMES=OPTION_NAMES,
         verdict=_verdict(study),
         warned=warned.tolist(),
     )
@@ -66,10 +68,10 @@ def plotted_axes(study: Study) -> list[str]:
 
 
 def _curves(study: Study, measures: list[str], axes: list[str]) -> Exhibit:
-    """Along the first axis. The other axes are lines while those stay few, and otherwise panels."""
+    """Along the first axis. The others are lines if nothing else needs the colours, and otherwise panels."""
     x, *others = axes or ["method"]
     lines = sum(len(_methods_with(study, name)) for name in measures)
-    together = lines * math.prod(len(study.grid[key]) for key in others) <= MOST_LINES
+    together = lines == 1 and math.prod(len(study.grid[key]) for key in others) <= MOST_LINES
 
     def draw(figure: Figure, panels: list[tuple[Axes, Where]]) -> None:
         _draw_each(panels, lambda ax, where: plotting.curves(study, ax, measures, x, where))

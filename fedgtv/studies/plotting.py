@@ -8,11 +8,21 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LogNorm, Normalize
-from matplotlib.ticker import FuncFormatter, NullLocator
+from matplotlib.ticker import NullLocator
 
 from fedgtv.errors import InputError, some, unknown
-from fedgtv.report.drawing import NothingToPlot, colour, legend_above, log_if_wide, marker, method_index, tidy
-from fedgtv.report.wording import label, method_name
+from fedgtv.report.drawing import (
+    PLAIN,
+    NothingToPlot,
+    colour,
+    legend_above,
+    log_if_wide,
+    marker,
+    method_index,
+    tidy,
+)
+from fedgtv.report.wording import label, method_name, number
+from fedgtv.studies.measures import OPTION_NAMES
 from fedgtv.studies.study import Study
 
 MOST_TICKS = 10
@@ -26,7 +36,7 @@ def shown(key: str, value: Any) -> str:
 
 
 def axis_name(key: str) -> str:
-    return label(key.removeprefix("data."))
+    return label(OPTION_NAMES.get(key) or key.removeprefix("data.").replace("_", " "))
 
 
 def setting(where: Where) -> str:
@@ -57,6 +67,8 @@ def curves(
         line = line.sort_values("x")
         look = method_index(fixed[0]) if varied == ["method"] and len(measures) == 1 else index
         style: dict[str, Any] = {"color": colour(look), "marker": marker(look), "markersize": 4.5}
+        if index:  # so that it still shows under an equal line
+            style |= {"markersize": 6.5, "markerfacecolor": "none"}
         if joined:
             handles += ax.plot(line["x"], line["mean"], zorder=3 - index / len(lines), **style)
             ax.fill_between(line["x"], line["low"], line["high"], color=colour(look), alpha=0.18, linewidth=0)
@@ -93,7 +105,7 @@ def phase_diagram(study: Study, ax: Axes, measure: str, x: str, y: str, where: W
     for (row, column), mean in np.ndenumerate(squares if squares.size <= MOST_WRITTEN else np.empty((0, 0))):
         if np.isfinite(mean):
             ink = "black" if np.dot(image.to_rgba(mean)[:3], (0.3, 0.6, 0.1)) > 0.5 else "white"
-            text = f"{round(mean, 2) + 0:.2f}" if kind == "share" else f"{mean:.2g}"
+            text = f"{round(mean, 2) + 0:.2f}" if kind == "share" else number(mean)
             ax.text(column + 0.5, row + 0.5, text, ha="center", va="center", color=ink, fontsize="small")
     for axis, key in ((ax.xaxis, x), (ax.yaxis, y)):
         step = -(-len(axes[key]) // MOST_TICKS)
@@ -105,8 +117,7 @@ def phase_diagram(study: Study, ax: Axes, measure: str, x: str, y: str, where: W
 
 
 def colour_bar(study: Study, measure: str, image: ScalarMappable, beside: Sequence[Axes]) -> None:
-    plain = FuncFormatter(lambda value, _: f"{value:g}")
-    bar = beside[0].figure.colorbar(image, ax=beside, label=study.measure(measure).label, format=plain)
+    bar = beside[0].figure.colorbar(image, ax=beside, label=study.measure(measure).label, format=PLAIN)
     bar.minorticks_off()
 
 
@@ -150,6 +161,7 @@ def _mark_x(ax: Axes, key: str, values: list[Any] | None, places: pd.Series) -> 
 
 
 def _mark_y(ax: Axes, kind: str, rows: pd.DataFrame) -> None:
+    ax.yaxis.set_major_formatter(PLAIN)
     if kind == "share":
         ax.set_ylim(min(rows["mean"].min(), 0) - 0.04, 1.04)
     elif kind == "size":

@@ -56,7 +56,7 @@ def recovery(sweep: Sweep) -> Figure:
 def wrong_edges(sweep: Sweep) -> Figure:
     study, (figure, axes) = sweep("wrong_edges"), _panels(2)
     for ax, measure in zip(axes, ("parameter_error", "ari"), strict=True):
-        plots.curves(study, measure, ax=ax).set_xlabel("share of wrong edges")
+        plots.curves(study, measure, ax=ax)
     _print_means(study, ["parameter_error", "ari", "rounds", "converged"])
     return figure
 
