@@ -15,9 +15,9 @@ CHECK_EVERY = 5
 def faulty_round(
     solver: Solver, problem: Problem, state: State, outsiders: Array, order: Scalars, liars: Liars, began: int
 ) -> dict[str, float]:
-    """Like `Solver.node_step`, but what leaves the clients is state["told"]. The solve `began` after that round.
+    """Like `Solver.node_step`, but what leaves the clients is state["told"].
 
-    The first round sets the solve up, and is spared.
+    `began` counts the run's rounds before this solve. The first round sets the solve up, and is spared.
     """
     conditions, number = liars.conditions, order["round"]
     links = problem.memo("links", None, lambda: Links(problem, conditions))
@@ -44,7 +44,7 @@ def faulty_round(
 
 
 def _true_residual(problem: Problem, state: State, truth: Heard, honest: Array) -> float:
-    """The honest clients' squared optimality residual, given the vectors that their neighbours now stand by."""
+    """The honest clients' squared optimality residual, given their neighbours' latest vectors."""
     W = state["w"]
     gradient = problem.losses.gradient(W)
     if isinstance(problem.penalty, Squared):

@@ -1,7 +1,7 @@
 """The simulated links between clients.
 
-Nodes exchange their clients' vectors whole and on time. Each node then works out what the links that touch its
-clients would have delivered, so that an edge fares the same inside a node as between two.
+Nodes exchange their clients' vectors whole and on time. Each node then works out what its clients' links
+would have delivered, so that an edge fares the same inside a node as between two.
 """
 
 from functools import cached_property
@@ -19,9 +19,9 @@ from fedgtv.solvers.problem import Heard, Problem
 class Links:
     """A link holds the receiver's copy of the sender's vector.
 
-    `senders` and `receivers` are columns of the coupling. For each of its entries, `inward` is the link from the
-    neighbour and `outward` the one to it. Unless messages get lost, all of a sender's links are alike and one
-    stands for them.
+    `senders` and `receivers` are columns of the coupling. For each of its entries, `inward` is the link from
+    the neighbour and `outward` the one to it. Unless messages get lost, all of a sender's links are alike and
+    one stands for them.
     """
 
     def __init__(self, problem: Problem, conditions: Conditions) -> None:

@@ -1,4 +1,4 @@
-"""What a node does on request outside GTVMin rounds. Together with `steps`, this is all that leaves a node."""
+"""What a node does outside GTVMin rounds. With `steps`, this is all that leaves a node without privacy."""
 
 import numpy as np
 

@@ -21,8 +21,8 @@ def pool(
 ) -> tuple[Array, Models]:
     """Minimise the mean loss over the rows of each label's clients.
 
-    Returns a vector a label, (labels.max() + 1, size), and the clients' models. Quadratic losses take one round
-    trip, other convex ones L-BFGS, and the rest federated averaging; `rounds` limits the last two.
+    Returns a vector a label, (labels.max() + 1, size), and the clients' models. Quadratic losses take one
+    round trip, other convex ones L-BFGS, and the rest federated averaging; `rounds` limits the last two.
     """
     learner, start = trainer.learner, start or trainer.initial()
     table = label_means(start.shared, labels, trainer.counts)

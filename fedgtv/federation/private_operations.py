@@ -24,7 +24,7 @@ from fedgtv.privacy.releases import PerRow, add_noise, clipped_means
 
 @private_operation
 def describe(node: Node, budget: Budget) -> Payload:
-    """Without the notes on reading the data, which count and quote cells, and without a digest of the rows."""
+    """Without a digest of the rows, or the notes on reading them, which count and quote cells."""
     roster = replace(Roster.of(node.first_data), notes=[]).to_payload()
     return {
         "index": node.index,
@@ -60,7 +60,7 @@ def represent(node: Node, budget: Budget) -> Payload:
 
 @private_operation
 def descend(node: Node, budget: Budget, shared: Array) -> Payload:
-    """Centre the surrogate on a noisy gradient step from `shared`; the last time, on the later steps' mean."""
+    """Centre the surrogate on a noisy gradient step from `shared`; at last, on the later steps' mean."""
     privacy, saved = budget.privacy, node.saved
 
     def per_row(losses: Losses, owners: Array) -> Array:
@@ -95,7 +95,7 @@ def collect(node: Node, budget: Budget) -> Payload:
 
 @private_operation
 def evaluate(node: Node, budget: Budget, scope: Scope, shared: Array, private: Array, kind: str) -> Payload:
-    """One release gives both figures: the loss is the clipped squared error, or the share of wrong classes."""
+    """One release gives both: the loss is the clipped squared error, or the share of wrong classes."""
 
     def per_row(losses: Losses, owners: Array) -> Array:
         return np.maximum(losses.evaluate(shared[owners], losses.shard.rows)[1][:, None], 0)
@@ -120,7 +120,7 @@ def _encoding(node: Node, budget: Budget) -> Payload:
 def _release(
     node: Node, budget: Budget, kind: str, rows: Rows, per_row: PerRow, clip: float, diameter: float
 ) -> Array:
-    """Each client's noisy mean of `per_row`. After clipping, no two rows' vectors are over `diameter` apart."""
+    """Each client's noisy mean of `per_row`. No two clipped vectors are over `diameter` apart."""
     counts = node.saved["spent"]
     if counts.get(kind, 0) >= budget.allowed[kind]:
         raise uncovered(f"another {kind}", f"the budget allows each client {budget.allowed[kind]}")

@@ -134,7 +134,8 @@ class Rounds:
         )
 
     def _step(self, order: Scalars) -> None:
-        self._round_trip("step", dict.fromkeys(self.routes, {"order": {**order, "round": self.round + 1}}))
+        request = {"order": {**order, "round": self.round + 1}}
+        self._round_trip("step", dict.fromkeys(self.routes, request))
         if self.residuals.get("last", 0) > DIVERGED**2 * self.residuals.get("first", math.inf):
             worst = np.abs(self.collect().shared).max(axis=1).argmax()
             raise divergence(self.federation.roster.ids[worst], self.round, self.solver.remedy)

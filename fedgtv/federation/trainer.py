@@ -1,7 +1,7 @@
 """What the coordinator can have the clients do, in terms of models rather than messages."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
@@ -49,7 +49,7 @@ class Scores:
 
 @dataclass(frozen=True)
 class Trainer:
-    """Every method but `solve` costs one round trip. `scope` says which rows and which ridge it trains with."""
+    """Every method but `solve` costs one round trip. `scope` says which rows and ridge it trains with."""
 
     federation: Federation
     plan: Plan
@@ -58,7 +58,7 @@ class Trainer:
     model: Model
     learner: Learner
     solver: Solver
-    scope: Scope = Scope()
+    scope: Scope = field(default_factory=Scope)
     barred: Array | None = None
     """A mask of clients that are not believed, and so count for nothing in a pooled model."""
 
@@ -101,7 +101,7 @@ class Trainer:
 
     @property
     def honest(self) -> Array:
-        """The clients that do not lie. This is ground truth: it says whose scores exist, and steers no method."""
+        """The clients that do not lie. It is ground truth, and only says whose scores there are."""
         if self.plan.conditions is None:
             return np.ones(self.n_clients, bool)
         return ~np.logical_or(*self.plan.conditions.liars(self.schema.seed, self.n_clients))

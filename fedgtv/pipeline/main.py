@@ -22,7 +22,7 @@ from fedgtv.pipeline.certificates import Certifier
 from fedgtv.pipeline.clusters import find_clusters
 from fedgtv.pipeline.scoring import judged_rows, recovery, score_fit
 from fedgtv.pipeline.selection import Selection, select
-from fedgtv.pipeline.vetting import set_aside
+from fedgtv.pipeline.vetting import set_aside, verdict
 from fedgtv.results import Results
 
 
@@ -45,6 +45,7 @@ def coordinate(federation: Federation, plan: Plan) -> Results:
         *federation.roster.notes,
         *trainer.encoding.notes,
         *selection.notes,
+        *verdict(trainer, selection.graph),
         *_warn(trainer, selection, solution),
     ]
 

@@ -7,7 +7,6 @@ import numpy as np
 from scipy import sparse
 
 from fedgtv.arrays import Array
-from fedgtv.federation.effort import effort_of
 from fedgtv.federation.ledger import Tree
 from fedgtv.federation.rounds import Models
 from fedgtv.federation.trainer import Trainer
@@ -21,6 +20,7 @@ from fedgtv.pipeline.partitions import Partition
 from fedgtv.pipeline.rewiring import rewire
 
 RINGS = 4
+CUT_LEVEL = 4  # clients in one cluster probably share a model, so that path begins at a large alpha
 # Simplest first. Each is a property of `Proposals`.
 GRAPHS = {
     "random": "a random graph, which draws every client towards the federation's mean",
@@ -136,9 +136,7 @@ class Proposals:
         private = (rewired.start or self.trainer.initial()).private
         start = Models(self.partition.centres[labels], private)
         if vetting.is_wary(self.trainer):
-            graph = vetting.vetted(
-                self.trainer, graph, self.scale.alpha(graph, effort_of(self.trainer).pass_level), start
-            )
+            graph = vetting.vetted(self.trainer, graph, self.scale.alpha(graph, CUT_LEVEL), start)
         return Proposal(graph, start)
 
     def _with_nobody_alone(self, graph: sparse.csr_array) -> sparse.csr_array:

@@ -14,10 +14,9 @@ from fedgtv.federation.rounds import Models
 from fedgtv.federation.trainer import Trainer
 from fedgtv.graphs.matrices import quality
 from fedgtv.pipeline.alphas import Path, Scale
-from fedgtv.pipeline.proposals import GRAPHS, Proposals, first_graph
+from fedgtv.pipeline.proposals import CUT_LEVEL, GRAPHS, Proposals, first_graph
 from fedgtv.pipeline.race import Entry, Race, contenders, has_clear_clusters
 
-CUT_LEVEL = 4  # clients in one cluster probably share a model, so that path begins at a large alpha
 RIDGES = (0.01, 0.1, 1.0, 10.0)  # times the loss's curvature
 
 

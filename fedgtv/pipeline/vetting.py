@@ -1,8 +1,8 @@
 """Keeping clients that may lie out of the learned graph. Nothing here knows who the liars are.
 
-Choosing neighbours by loss keeps honest clients from picking a liar, but not a liar from picking them. So each
-client is sent the model that it asks to be joined with, and trains from it. One whose answer lands much further
-away than most answers do gets no edges.
+Choosing neighbours by loss keeps honest clients from picking a liar, but not a liar from picking them. So
+each client is sent the model that it asks to be joined with, and trains from it. One whose answer lands much
+further away than most answers do gets no edges.
 """
 
 from dataclasses import replace
@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from fedgtv.arrays import Array
-from fedgtv.federation.pooling import label_means
+from fedgtv.errors import some
 from fedgtv.federation.rounds import Models
 from fedgtv.federation.trainer import Trainer
 
@@ -27,8 +27,11 @@ def vetted(trainer: Trainer, graph: sparse.csr_array, alpha: float, offered: Mod
     """The graph without the edges of clients that stray from `offered`, though pulled as by `alpha` on it."""
     strength = np.full(trainer.n_clients, 2 * alpha * graph.sum() / trainer.n_clients)
     answers = trainer.local_pass(offered, offered.shared, strength, 1)
-    distances = np.linalg.norm(answers.shared - offered.shared, axis=1)
-    return without(graph, distances > FAR * np.median(distances[trainer.counts > 0]))
+    counts = trainer.counts
+    # The fewer its rows, the further noise alone carries an honest client.
+    rows = np.clip(counts, 1, np.median(counts[counts > 0]))
+    distances = np.linalg.norm(answers.shared - offered.shared, axis=1) * np.sqrt(rows)
+    return without(graph, distances > FAR * np.median(distances[counts > 0]))
 
 
 def chosen_means(models: Models, chosen: Array) -> Models:
@@ -49,15 +52,24 @@ def shut_out(graph: sparse.csr_array) -> Array:
     return np.diff(graph.indptr) == 0
 
 
+def verdict(trainer: Trainer, graph: sparse.csr_array) -> list[str]:
+    """For the run's notes."""
+    barred = np.flatnonzero(shut_out(graph) & is_wary(trainer))
+    names = some(trainer.federation.roster.ids[client] for client in barred)
+    return [f"Vetting left client {names} without edges."] if len(barred) else []
+
+
 def set_aside(trainer: Trainer, models: Models, graph: sparse.csr_array) -> tuple[Trainer, Models]:
-    """For clustering: the clients that were shut out of `graph` count for nothing, and sit at the others' mean."""
+    """For clustering: clients shut out of `graph` count for nothing.
+
+    They get copies of other clients' vectors, since their own would make clusters of them.
+    """
     if not is_wary(trainer) or not graph.nnz:
         return trainer, models
     barred = shut_out(graph)
-    mean = label_means(models.shared, barred * 1, trainer.counts)[0].astype(models.shared.dtype)
-    return replace(trainer, barred=barred), replace(
-        models, shared=np.where(barred[:, None], mean, models.shared)
-    )
+    sources = np.arange(len(barred))
+    sources[barred] = np.resize(sources[~barred], barred.sum())
+    return replace(trainer, barred=barred), replace(models, shared=models.shared[sources])
 
 
 def second_chance(trainer: Trainer, barred: Array, labels: Array, centres: Array, private: Array) -> Array:

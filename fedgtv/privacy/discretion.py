@@ -8,7 +8,7 @@ from fedgtv.errors import RunError
 
 @contextmanager
 def discreet(doing: str) -> Iterator[None]:
-    """Replace any error's message, which may quote a row. Its cause stays in this process, and is never sent."""
+    """Replace any error's message, which may quote a row. Its cause never leaves this process."""
     try:
         yield
     except Exception as error:

@@ -20,8 +20,8 @@ PerRow = Callable[[Losses, Array], Array]
 def clipped_means(rows: Rows, learner: Learner, classified: bool, per_row: PerRow, clip: float) -> Array:
     """Each client's mean of its rows' vectors, each shortened to length `clip` at most.
 
-    Replacing one of m rows moves it by at most 2 clip / m. A row with an undeclared class, or whose vector is not
-    finite, counts as zero, since an error would betray it.
+    Replacing one of m rows moves it by at most 2 clip / m. A row with an undeclared class, or whose vector is
+    not finite, counts as zero, since an error would betray it.
     """
     if not len(rows.y):  # a blank row tells the vectors' length
         blank = Rows(np.zeros((1, *rows.X.shape[1:])), np.zeros(1, rows.y.dtype), np.ones(1, int))
@@ -47,7 +47,7 @@ def clipped_means(rows: Rows, learner: Learner, classified: bool, per_row: PerRo
 
 
 def add_noise(means: Array, counts: Array, diameter: float, multiplier: float) -> Array:
-    """Noise for means of `counts` vectors, no two of which can be more than `diameter` apart. No rows give 0."""
+    """Noise for means of `counts` vectors, no two of them over `diameter` apart. No rows give 0."""
     deviations = (multiplier * diameter / np.maximum(counts, 1))[:, None]
     # Rounding to a public grid removes the low bits, in which a floating-point sum could betray its terms.
     noisy = np.rint((means / deviations + secret_normal(means.shape)) / GRID) * (GRID * deviations) + 0.0

@@ -26,8 +26,9 @@ class Asynchronous(Solver):
         w_i = argmin L_i(w) + f_i'w + s_i / 2 ||w - w_i||^2,   s_i about sigma sum_j c_ij
         u_ij += rate (prox(u_ij + sigma (h_ji - h_ij)) - u_ij)
 
-    Both ends of an edge know both copies, so u_ij = -u_ji whatever the network does, and every fixed point solves
-    GTVMin. The rate falls as the network's lag grows. The squared penalty needs only each client's sum of c_ij u_ij.
+    Both ends of an edge know both copies, so u_ij = -u_ji whatever the network does, and every fixed point
+    solves GTVMin. The rate falls as the network's lag grows. The squared penalty needs only each client's
+    sum of c_ij u_ij.
     """
 
     needs = ("gradient",)

@@ -31,7 +31,7 @@ class Progress:
 
 
 class Solver(ABC):
-    """A round is one round trip: every node runs `node_step`, then the coordinator runs `coordinator_step`."""
+    """A round is one round trip: every node runs `node_step`, then the coordinator `coordinator_step`."""
 
     needs: Any = ()
     """Optional methods of `Losses` that the solver calls."""

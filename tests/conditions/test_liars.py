@@ -1,0 +1,105 @@
+"""Hostile and corrupted clients."""
+
+from functools import cache
+
+import networkx as nx
+import numpy as np
+import pytest
+
+import fedgtv
+from fedgtv.datasets import clustered_regression
+from fedgtv.federation.trainer import Trainer
+
+DATA = clustered_regression(n_clients=80, n_clusters=2, n_features=10, n_rows=8)
+TRUTH = np.pad(DATA.true_parameters, ((0, 0), (0, 1)))
+CLIQUES = (DATA.true_clusters[:, None] == DATA.true_clusters) - np.eye(80)
+
+
+def liars_of(run):
+    return np.isin(np.array(run.client_ids, str), run.summary["lying_clients"])
+
+
+def error(run, among):
+    return np.square(run.parameters - TRUTH)[among].sum(axis=1).mean()
+
+
+@cache
+def clean():
+    return fedgtv.simulate(DATA)
+
+
+@pytest.mark.parametrize(
+    "conditions",
+    [
+        {"hostile": 0.1},
+        {"hostile": 0.1, "attack": "flip"},
+        {"hostile": 0.1, "attack": "collude", "magnitude": 1e6},
+        {"hostile": 0.1, "attack": "drag", "magnitude": 1},
+        {"hostile": 0.1, "attack": "drag", "magnitude": 0.1},
+        {"corrupted": 0.1},
+    ],
+)
+def test_the_learned_graph_keeps_the_honest_error_within_twice_the_clean_runs(conditions):
+    run = fedgtv.simulate(DATA, conditions=conditions)
+    lying, ours = liars_of(run), run.summary["methods"]["gtvmin"]
+    assert lying.sum() == 8
+    assert set(nx.isolates(run.graph)) == set(np.flatnonzero(lying))
+    assert ours["parameter_error"] == pytest.approx(error(run, ~lying))
+    assert ours["parameter_error"] <= 2 * error(clean(), ~lying)
+    assert ours["ari"] == 1
+    assert any(note.startswith("Vetting left client") for note in run.summary["notes"])
+    assert run.summary["clusters"]["plain"]["score"] < 1.2 * clean().summary["clusters"]["plain"]["score"]
+    assert run.clients["score"].isna().tolist() == lying.tolist()
+
+
+def test_on_a_fixed_graph_a_lie_pulls_without_bound_only_under_the_squared_penalty():
+    def honest_error(penalty, magnitude):
+        conditions = {"hostile": 0.1, "attack": "collude", "magnitude": magnitude}
+        options = {"graph": CLIQUES, "alpha": 0.003, "n_clusters": None, "tol": 1e-4}
+        run = fedgtv.simulate(DATA, penalty=penalty, conditions=conditions, **options)
+        return error(run, ~liars_of(run))
+
+    assert honest_error("squared", 100) > 50 * honest_error("squared", 10)
+    assert honest_error("l2", 100) < 1.2 * honest_error("l2", 10) < 0.01
+
+
+def test_honest_clients_solve_gtvmin_with_the_lies_held_fixed():
+    run = fedgtv.simulate(DATA, graph=CLIQUES, alpha=0.01, n_clusters=None, conditions={"hostile": 0.1})
+    W, lying = run.parameters, liars_of(run)
+    np.testing.assert_allclose(np.linalg.norm(W[lying], axis=1), 10)
+    for client in np.flatnonzero(~lying):
+        X, y = DATA.train.of(client)
+        X = np.column_stack([X, np.ones(len(y))])
+        gradient = X.T @ (X @ W[client] - y) / len(y) + 0.01 * CLIQUES[client] @ (W[client] - W)
+        np.testing.assert_allclose(gradient, 0, atol=1e-5)
+
+
+def test_the_candidates_in_rewiring_are_lies_too(monkeypatch):
+    tables, score = [], Trainer.candidate_losses
+    monkeypatch.setattr(
+        Trainer,
+        "candidate_losses",
+        lambda self, table, *rest: tables.append(table) or score(self, table, *rest),
+    )
+    run = fedgtv.simulate(DATA, conditions={"hostile": 0.1}, n_clusters=None)
+    offered = np.array([table[liars_of(run)] for table in tables if len(table) == DATA.n_clients])
+    assert len(offered) > 2
+    np.testing.assert_allclose(np.linalg.norm(offered, axis=2), 10)
+
+
+def test_liars_poison_the_global_baseline_but_not_the_local_one():
+    options = {"graph": CLIQUES, "alpha": 0.01, "n_clusters": None, "baselines": ["local", "global"]}
+    sound = fedgtv.simulate(DATA, **options)
+    run = fedgtv.simulate(DATA, conditions={"hostile": 0.1, "attack": "collude", "magnitude": 100}, **options)
+    honest = ~liars_of(run)
+    assert run.clients["score_local"][honest].mean() == pytest.approx(
+        sound.clients["score_local"][honest].mean(), rel=0.05
+    )
+    assert run.summary["methods"]["global"]["score"] > 1.5 * sound.summary["methods"]["global"]["score"]
+
+
+def test_learning_among_liars_does_not_depend_on_the_nodes():
+    options = {"conditions": {"hostile": 0.1}, "alpha": 1, "n_clusters": None}
+    one, three = (fedgtv.simulate(DATA, nodes=nodes, **options) for nodes in (1, 3))
+    assert set(one.graph.edges) == set(three.graph.edges)
+    np.testing.assert_allclose(three.parameters, one.parameters, atol=1e-8)
