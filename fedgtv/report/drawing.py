@@ -46,8 +46,18 @@ def tidy(ax: Axes, x: str = "", y: str = "") -> None:
 
 def legend_above(ax: Axes, handles: Sequence[Any], labels: Sequence[str], columns: int = 3) -> None:
     place: dict[str, Any] = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0.2}
-    spacing: dict[str, Any] = {"handletextpad": 0.4, "columnspacing": 1.2, "borderpad": 0}
+    spacing: dict[str, Any] = {"handletextpad": 0.4, "handlelength": 1.4, "columnspacing": 1, "borderpad": 0}
     ax.legend(handles, labels, ncols=columns, frameon=False, fontsize="small", **place, **spacing)
+
+
+def share_legend(panels: Sequence[Axes]) -> None:
+    """Put one legend above the figure, in place of the panels' equal ones."""
+    if legend := panels[0].get_legend():
+        handles: Any = legend.legend_handles
+        texts = [text.get_text() for text in legend.get_texts()]
+        panels[0].figure.legend(handles, texts, loc="outside upper center", ncols=4, frameon=False)
+    for ax in panels:
+        ax.legend_ = None
 
 
 def log_if_wide(axis: Axis, values: ArrayLike, ratio: float = 10) -> bool:

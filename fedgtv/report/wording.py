@@ -9,8 +9,8 @@ METHODS = {
     "local": ("Local", "every client trains alone"),
     "global": ("Global", "one model for all clients"),
     "fedavg": ("FedAvg", "one model, by averaging local updates"),
-    "ditto": ("Ditto", "a model per client, pulled towards the global one"),
     "ifca": ("IFCA", "clients pick the best of k shared models"),
+    "ditto": ("Ditto", "a model per client, pulled towards the global one"),
     "cfl": ("CFL", "clients are split where their updates disagree"),
     "oracle": ("Oracle", "is told the true clusters, so it is a yardstick and no rival"),
 }

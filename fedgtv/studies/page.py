@@ -10,7 +10,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from fedgtv.report.drawing import NothingToPlot
+from fedgtv.report.drawing import NothingToPlot, share_legend
 from fedgtv.report.pages import PANEL, Picture, picture, render
 from fedgtv.studies import plotting
 from fedgtv.studies.design import as_text
@@ -77,7 +77,7 @@ def _curves(study: Study, measures: list[str], axes: list[str]) -> Exhibit:
         _draw_each(panels, lambda ax, where: plotting.curves(study, ax, measures, x, where))
         drawn = [ax for ax, _ in panels if ax.axison]
         if len(panels) > 1:
-            _share(figure, drawn)
+            _share(study, measures, figure, drawn)
 
     return _exhibit(
         measures[0], measures[0], {} if together else {key: study.grid[key] for key in others}, draw
@@ -134,20 +134,13 @@ def _draw_each(panels: list[tuple[Axes, Where]], plot: Callable[[Axes, Where], A
     return drawn
 
 
-def _share(figure: Figure, panels: Sequence[Axes]) -> None:
+def _share(study: Study, measures: list[str], figure: Figure, panels: Sequence[Axes]) -> None:
     """One legend, one label and one vertical scale for all the panels."""
-    if legend := panels[0].get_legend():
-        texts = [text.get_text() for text in legend.get_texts()]
-        figure.legend(legend.legend_handles, texts, loc="outside upper center", ncols=4, frameon=False)
-    leader = max(panels, key=lambda ax: ax.get_yscale() == "log")
-    ends = [end for ax in panels for end in ax.get_ylim() if end > 0 or leader.get_yscale() != "log"]
-    figure.supylabel(leader.get_ylabel(), fontsize="medium")
+    share_legend(panels)
+    figure.supylabel(panels[0].get_ylabel(), fontsize="medium")
     for ax in panels:
-        ax.legend_ = None
         ax.set_ylabel("")
-        if ax is not leader:
-            ax.sharey(leader)
-    leader.set_ylim(min(ends), max(ends))
+        plotting.mark_y(study, ax, measures, {})
 
 
 def _methods_with(study: Study, measure: str) -> list[str]:

@@ -82,11 +82,11 @@ def curves(
         ]
         labels.append(": ".join(filter(None, names)))
     _mark_x(ax, x, values if against is None else None, rows["x"])
-    _mark_y(ax, study.measure(measures[0]).kind, rows)
+    mark_y(study, ax, measures, where)
     name = study.measure(measures[0]).label.removeprefix("observed " * (len(measures) > 1))
     tidy(ax, study.measure(against).label if against else axis_name(x), name)
     if len(lines) > 1:
-        legend_above(ax, handles, labels, int(np.clip(62 // (max(map(len, labels)) + 6), 1, 4)))
+        legend_above(ax, handles, labels, int(np.clip(66 // (max(map(len, labels)) + 5), 1, 4)))
 
 
 def phase_diagram(study: Study, ax: Axes, measure: str, x: str, y: str, where: Where) -> ScalarMappable:
@@ -104,7 +104,7 @@ def phase_diagram(study: Study, ax: Axes, measure: str, x: str, y: str, where: W
     image = ax.pcolormesh(squares, norm=norm, cmap="viridis_r" if kind == "size" else "viridis")
     for (row, column), mean in np.ndenumerate(squares if squares.size <= MOST_WRITTEN else np.empty((0, 0))):
         if np.isfinite(mean):
-            ink = "black" if np.dot(image.to_rgba(mean)[:3], (0.3, 0.6, 0.1)) > 0.5 else "white"
+            ink = "black" if np.dot(image.cmap(norm(mean))[:3], (0.3, 0.6, 0.1)) > 0.5 else "white"
             text = f"{round(mean, 2) + 0:.2f}" if kind == "share" else number(mean)
             ax.text(column + 0.5, row + 0.5, text, ha="center", va="center", color=ink, fontsize="small")
     for axis, key in ((ax.xaxis, x), (ax.yaxis, y)):
@@ -121,6 +121,23 @@ def colour_bar(study: Study, measure: str, image: ScalarMappable, beside: Sequen
     bar.minorticks_off()
 
 
+def mark_y(study: Study, ax: Axes, measures: Sequence[str], where: Where) -> None:
+    """Fit the vertical axis to the part of the study that `where` leaves."""
+    rows = _rows(study, measures, where)
+    means, kind = rows["mean"], study.measure(measures[0]).kind
+    ax.yaxis.set_major_formatter(PLAIN)
+    # With few seeds a band can be far wider than the differences that the plot is about, so it is cut off.
+    if kind == "share":
+        ax.set_ylim(min(means.min(), 0) - 0.04, 1.04)
+    elif kind == "size" and log_if_wide(ax.yaxis, means[means > 0], 5):
+        ax.set_ylim(means[means > 0].min() / 1.8, means.max() * 1.8)
+    else:
+        ends = rows[["low", "mean", "high"]].clip(means.min() / 2, means.max() * 2)
+        low, high = ends.min(axis=None), ends.max(axis=None)
+        margin = 0.05 * (high - low or high or 1)
+        ax.set_ylim(low - margin, high + margin)
+
+
 def _axes(study: Study, used: Sequence[str]) -> dict[str, list[Any]]:
     axes = study.grid | {"method": study.methods}
     for key in set(used) - axes.keys():
@@ -129,17 +146,17 @@ def _axes(study: Study, used: Sequence[str]) -> dict[str, list[Any]]:
 
 
 def _rows(study: Study, measures: Sequence[str], where: Where) -> pd.DataFrame:
-    """Means and intervals, for the methods that have the measure; NaN where a mean is not finite."""
+    """Means and intervals, for the methods that have the measure anywhere; NaN where a mean is not finite."""
     rows = pd.concat([study.summary(name).assign(measure=name) for name in measures], ignore_index=True)
+    rows = rows.replace([np.inf, -np.inf], np.nan)
+    rows["known"] = rows.groupby(["measure", "method"])["mean"].transform("count") > 0
     for key, value in where.items():
         if not (chosen := rows[key] == value).any():
             raise unknown(f"value of {key}", value, rows[key].unique())
         rows = rows[chosen]
-    rows = rows.replace([np.inf, -np.inf], np.nan)
-    rows = rows[rows.groupby(["measure", "method"])["mean"].transform("count") > 0]
-    if rows.empty:
+    if rows["mean"].isna().all():
         raise NothingToPlot(f"The study has no finite {study.measure(measures[0]).label} here.")
-    return rows
+    return rows[rows["known"]]
 
 
 def _mark_x(ax: Axes, key: str, values: list[Any] | None, places: pd.Series) -> None:
@@ -158,16 +175,3 @@ def _mark_x(ax: Axes, key: str, values: list[Any] | None, places: pd.Series) -> 
     if values is not None and len(values) <= MOST_TICKS and (not uneven or ax.get_xscale() != "linear"):
         ax.set_xticks(values, [shown(key, value) for value in values])
         ax.xaxis.set_minor_locator(NullLocator())
-
-
-def _mark_y(ax: Axes, kind: str, rows: pd.DataFrame) -> None:
-    ax.yaxis.set_major_formatter(PLAIN)
-    if kind == "share":
-        ax.set_ylim(min(rows["mean"].min(), 0) - 0.04, 1.04)
-    elif kind == "size":
-        # With few seeds a band can be far wider than the differences that the plot is about.
-        low, high = rows["mean"].min(), rows["mean"].max()
-        if log_if_wide(ax.yaxis, rows["mean"][rows["mean"] > 0]):
-            ax.set_ylim(rows["mean"][rows["mean"] > 0].min() / 2.5, high * 2.5)
-        elif ax.get_ylim()[1] > 2 * high > 0:
-            ax.set_ylim(low / 2, 2 * high)

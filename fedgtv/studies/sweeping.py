@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from contextlib import closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from itertools import product
 from os import PathLike
 from pathlib import Path
@@ -53,7 +53,10 @@ def sweep(
     if folder:
         refuse_occupied(folder, resume)
     identity = design.describe() | {"data": _check(design)}
-    with claim(folder, identity, design.title, resume) if folder else nullcontext({}) as outcomes:
+    held: AbstractContextManager[dict[int, Outcome]] = (
+        claim(folder, identity, design.title, resume) if folder else nullcontext({})
+    )
+    with held as outcomes:
         _fill(outcomes, design, workers, folder, progress)
         study = Study(identity, design.title, outcomes)
         if folder:
@@ -71,7 +74,7 @@ def _check(design: Design) -> list[str]:
     """
     accepted: set[tuple[int, int]] = set()
     refused: dict[tuple[int, int], str] = {}
-    fingerprints = []
+    fingerprints: list[str] = []
     for point in design.points():
         if fingerprints and accepted.issuperset(enumerate(point)):
             continue

@@ -15,6 +15,7 @@ from PIL import Image
 import fedgtv
 from fedgtv import plots
 from fedgtv.cli.run import DEMO
+from fedgtv.report.drawing import share_legend
 from fedgtv.scenario import Scenario
 from fedgtv.simulation import run_scenario
 from fedgtv.studies import Study
@@ -36,11 +37,8 @@ def bound(sweep: Sweep) -> Figure:
         print(f"deviation <= sharp bound <= bound in {holds.sum()} of {len(table)} runs\n")
         _print_means(study, ["lambda2", "boundary", *TERMS, "ari"])
     axes[0].set_ylim(min(limits), max(limits))
-    legend = axes[0].get_legend()
-    texts = [text.get_text() for text in legend.get_texts()]
-    figure.legend(legend.legend_handles, texts, loc="outside upper center", ncols=3, frameon=False)
+    share_legend(axes)
     for ax in axes:
-        ax.get_legend().remove()
         ax.label_outer()
     return figure
 
@@ -55,7 +53,7 @@ def recovery(sweep: Sweep) -> Figure:
 
 def wrong_edges(sweep: Sweep) -> Figure:
     study, (figure, axes) = sweep("wrong_edges"), _panels(2)
-    for ax, measure in zip(axes, ("parameter_error", "ari"), strict=True):
+    for ax, measure in zip(axes, ("parameter_error", "rounds"), strict=True):
         plots.curves(study, measure, ax=ax)
     _print_means(study, ["parameter_error", "ari", "rounds", "converged"])
     return figure

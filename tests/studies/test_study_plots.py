@@ -11,6 +11,7 @@ from scipy import stats
 
 import fedgtv
 from fedgtv import plots
+from fedgtv.report.pages import Picture
 from fedgtv.studies import Study
 from fedgtv.studies.cells import Outcome
 from fedgtv.studies.page import study_report
@@ -130,6 +131,19 @@ def test_odd_studies_get_a_report(grid, figures, expected):
     page, files = study_report(made_up(grid, lambda *cell: figures, 1, metric="mean squared error"))
     assert list(files) == expected
     assert page.count("<img") == len(expected)
+
+
+def test_panels_share_one_scale_and_legend_even_where_a_bound_is_infinite(monkeypatch):
+    def figures(a, b, seed, method):
+        return {"deviation": a**b, "bound": np.inf if b == 1 else 2 * a**b}
+
+    figure = Figure()
+    monkeypatch.setattr("fedgtv.studies.page.picture", lambda draw, size, pdf: draw(figure) or Picture())
+    study_report(made_up({"a": [1, 2], "b": [1, 10]}, figures, methods=["gtvmin"]))
+    first, second = figure.axes
+    assert first.get_yscale() == second.get_yscale() == "log"
+    assert first.get_ylim() == second.get_ylim()
+    assert [text.get_text() for text in figure.legends[0].texts] == ["observed deviation", "published bound"]
 
 
 @pytest.mark.parametrize("file", READY, ids=lambda file: file.stem)
