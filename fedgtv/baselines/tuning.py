@@ -11,8 +11,8 @@ import numpy as np
 from fedgtv.arrays import Array
 from fedgtv.baselines.base import Fit, Stages
 from fedgtv.federation.effort import validation_folds
+from fedgtv.federation.evidence import DECISIVE, DOUBTFUL, gain, lead
 from fedgtv.federation.trainer import Trainer
-from fedgtv.pipeline.evidence import DECISIVE, DOUBTFUL, gain, lead
 
 SWEEPS = 2  # over all dials, since the best value of one depends on the others
 FINALISTS = 3

@@ -10,7 +10,6 @@ from typer import Argument, Option
 from fedgtv.errors import InputError
 
 DEMO = {"model": "softmax", "nodes": "each", "data": {"name": "rotated_digits"}}
-BASELINES = ["local", "global"]
 TEST_SHARE = 0.2
 
 
@@ -58,7 +57,9 @@ def run(
         if value is not None and source is None:
             raise InputError(f"--{name.replace('_', '-')} needs a table: fedgtv run table.csv ...")
         table = table if value is None else changed(table, f"data.{name}", value)
-    scenario = Scenario.of({"baselines": BASELINES, **table}, folder, changes or ())
+    scenario = Scenario.of(table, folder, changes or ())
+    if "privacy" not in scenario.options:
+        scenario.options.setdefault("baselines", "auto")
     out = out or _new_folder(source.stem if source else "demo")
     try:
         finished = run_scenario(scenario, out, resume, progress=True)

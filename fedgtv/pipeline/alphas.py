@@ -8,9 +8,9 @@ from scipy import sparse
 
 from fedgtv.arrays import Array
 from fedgtv.federation.effort import effort_of
+from fedgtv.federation.evidence import DECISIVE, gain, lead
 from fedgtv.federation.rounds import Models
 from fedgtv.federation.trainer import Trainer
-from fedgtv.pipeline.evidence import DECISIVE, gain, lead
 
 LOWEST, HIGHEST = -10, 6  # levels: half decades above the natural scale
 CATCH_UP_STEPS = 8

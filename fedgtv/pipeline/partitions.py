@@ -8,11 +8,11 @@ from scipy.spatial.distance import pdist
 from sklearn.metrics import pairwise_distances_argmin
 
 from fedgtv.arrays import Array
+from fedgtv.federation.evidence import DOUBTFUL, gain, lead
 from fedgtv.federation.pooling import label_means, pool
 from fedgtv.federation.rounds import Models
 from fedgtv.federation.trainer import Trainer
 from fedgtv.graphs.representations import sketch
-from fedgtv.pipeline.evidence import DOUBTFUL, gain, lead
 
 SAMPLE = 2000  # clients in the dendrogram
 SKETCH = 512

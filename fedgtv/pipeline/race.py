@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedgtv.arrays import Array
-from fedgtv.pipeline.evidence import DECISIVE, DOUBTFUL, gain, lead
+from fedgtv.federation.evidence import DECISIVE, DOUBTFUL, gain, lead
 from fedgtv.pipeline.proposals import GRAPHS
 
 NEGLIGIBLE_GAIN = 0.003
