@@ -53,7 +53,9 @@ class Probe:
 
     def shapes(self) -> str:
         start, shard = self.point(0), self.losses.shard
-        for client in np.flatnonzero(~np.isfinite(self.losses.evaluate(start, shard.rows)).all(axis=0)):
+        for client in np.flatnonzero(
+            ~np.isfinite(self.losses.evaluate(start, shard.rows)).all(axis=0)
+        ).tolist():
             raise InputError(
                 f"the loss or predictions are not finite at the start for client {str(shard.ids[client])!r}; "
                 "guard logarithms and divisions, or start elsewhere"

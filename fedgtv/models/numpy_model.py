@@ -105,7 +105,7 @@ class NumpyLosses(SteppedLosses):
 
     def evaluate(self, W: Array, rows: Rows) -> tuple[Array, Array]:
         holders, score = np.flatnonzero(rows.counts), np.zeros(len(W))
-        for client in holders:
+        for client in holders.tolist():
             X, y = rows.of(client)
             with blame(self.shard.ids[client]):
                 score[client] = row_scores(
@@ -151,7 +151,7 @@ class NumpyLosses(SteppedLosses):
 
     def _exact_step(self, anchor: Array, strength: Array, at: Array, round_number: int) -> Array:
         W, shard = at.copy(), self.shard
-        for client in self.holders:
+        for client in self.holders.tolist():
             centre, pull = anchor[client], strength[client] / shard.weights[client]
             centre, pull = (centre, pull) if pull else (at[client], FAINT_STRENGTH)
             X, y = map(_read_only, shard.rows.of(client))

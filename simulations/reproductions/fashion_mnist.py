@@ -1,6 +1,8 @@
 """Clustered Fashion-MNIST: 200 clients with 50 images each train an MLP 784-32-10.
 
 python -m simulations.reproductions.fashion_mnist --data /usr/share/datasets/fashion-mnist
+
+The baseline "oracle" is federated averaging within the true clusters.
 """
 
 import argparse
@@ -16,7 +18,6 @@ from fedgtv.arrays import Array
 from fedgtv.datasets import partition
 from simulations.tables import print_table
 
-BASELINES = "local", "global", "oracle"
 SHIFTS: dict[str, dict[str, Any]] = {"rotations": {"n_rotations": 4}, "label shifts": {"n_label_shifts": 4}}
 
 
@@ -33,6 +34,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
     parser.add_argument("--shift", choices=SHIFTS, action="append", help="by default both")
     parser.add_argument("--graph", default="learned")
+    parser.add_argument("--baselines", default="oracle", help="such as local,global,oracle")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     images, labels = read_images(arguments.data)
@@ -40,12 +42,14 @@ def main() -> None:
     for shift in arguments.shift or SHIFTS:
         start, seed = time.perf_counter(), arguments.seed
         data = partition(images, labels, 200, n_rows=50, n_test=100, seed=seed, **SHIFTS[shift])
-        run = fedgtv.simulate(data, model="mlp", graph=arguments.graph, baselines=BASELINES, seed=seed)
+        run = fedgtv.simulate(
+            data, model="mlp", graph=arguments.graph, baselines=arguments.baselines, seed=seed
+        )
         methods = run.summary["methods"]
         rows.append(
             {
                 "test accuracy": f"4 {shift}",
-                **{name: methods[name]["score"] for name in (*BASELINES, "gtvmin")},
+                **{name: figures["score"] for name, figures in methods.items()},
                 "ARI": methods["gtvmin"]["ari"],
                 "alpha": run.alpha,
                 "rounds, with tuning": run.total_rounds,

@@ -47,7 +47,7 @@ class EstimatorLosses(Losses):
             np.column_stack([anchor * (strength > 0)[:, None], strength]).astype(np.float32).astype(float)
         )
         W = at.copy()
-        for client in np.flatnonzero((self.shard.rows.counts > 0) | (strength > 0)):
+        for client in np.flatnonzero((self.shard.rows.counts > 0) | (strength > 0)).tolist():
             with blame(self.shard.ids[client], round_number):
                 W[client] = self._refit(client, recipes[client]).vector
             if not np.isfinite(W[client]).all():
@@ -57,7 +57,7 @@ class EstimatorLosses(Losses):
 
     def evaluate(self, W: Array, rows: Rows) -> tuple[Array, Array]:
         loss, score, imitations = np.zeros(len(W)), np.zeros(len(W)), Imitations()
-        for client in np.flatnonzero(rows.counts):
+        for client in np.flatnonzero(rows.counts).tolist():
             X, y = rows.of(client)
             with blame(self.shard.ids[client]):
                 outputs = predictions(self._estimator(client, W[client], imitations), X, self.n_classes)

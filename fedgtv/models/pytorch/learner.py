@@ -82,7 +82,7 @@ class TorchLearner(Learner):
             ) from errors[0]
         for hook in hooks:
             hook.remove()
-        self.numbers_per_row = (sum(sizes) + 1) / TRIAL_ROWS
+        self.numbers_per_row = sum(sizes) // TRIAL_ROWS
         self._check_outputs(outputs)
 
     def _check_outputs(self, outputs: Any) -> None:
@@ -110,7 +110,8 @@ class TorchLearner(Learner):
             )
 
     def _lay_out(self) -> None:
-        parameters, settings = dict(self.module.named_parameters()), self.settings
+        parameters: Tensors = dict(self.module.named_parameters())
+        settings = self.settings
         frozen, personal = (
             _named("frozen", settings.frozen, parameters),
             _named("personal", settings.personal, parameters),
@@ -160,7 +161,7 @@ class TorchLearner(Learner):
         return self.personal.read(private, clients) | self.buffers.read(private, clients)
 
     def inputs(self, X: Array) -> Tensor:
-        return torch.from_numpy(np.require(X, requirements="CW")).to(self.device, self.input_dtype)
+        return torch.from_numpy(np.require(X, requirements=["C", "W"])).to(self.device, self.input_dtype)
 
     def targets(self, y: Array) -> Tensor:
         return torch.tensor(y).to(self.device, self.dtype if self.single else torch.int64)

@@ -130,7 +130,7 @@ class TorchLosses(SteppedLosses):
         with learner.own_randomness():
             for group in alike(np.flatnonzero(sizes), *keys):
                 learner.set_mode(training, one_row=sizes[group[0]] == 1)
-                numbers = learner.size + learner.numbers_per_row * min(sizes[group[0]], MOST_ROWS)
+                numbers = learner.size + learner.numbers_per_row * min(int(sizes[group[0]]), MOST_ROWS)
                 for stack in np.array_split(
                     group, min(len(group), 1 + len(group) * numbers // STACKED_NUMBERS)
                 ):

@@ -35,8 +35,9 @@ def cnn(schema: Schema, channels: Sequence[int], batch_norm: bool, loss: object)
     depth, *sides = (1, *shape) if len(shape) == 2 else shape if shape[0] <= shape[2] else shape[::-1]
     layers: list[nn.Module] = [ChannelsFirst()]
     for next_depth in channels:
-        layers.append(nn.Conv2d(depth, next_depth, 3, padding=1))
-        layers += [nn.BatchNorm2d(next_depth)] if batch_norm else []
+        convolution = nn.Conv2d(depth, next_depth, 3, padding=1, bias=not batch_norm)
+        nn.init.kaiming_normal_(convolution.weight)  # from PyTorch's smaller default, SGD starts on a plateau
+        layers += [convolution, nn.BatchNorm2d(next_depth)] if batch_norm else [convolution]
         layers += [nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()]
         depth, sides = next_depth, [math.ceil(side / 2) for side in sides]
     return _with_head([*layers, nn.Flatten()], depth * math.prod(sides), schema, loss)
