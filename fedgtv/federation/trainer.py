@@ -67,7 +67,7 @@ class Trainer:
         """Fit the encoding from the nodes' sums, size the model and choose the solver."""
         replies = federation.ask("summarise", lambda node: {})
         summaries = [reply["summary"] for reply in replies.values()]
-        encoding = Encoding.from_summaries(summaries, task=plan.model and plan.model.task)
+        encoding = Encoding.from_summaries(summaries, task=plan.model.task if plan.model else None)
         schema = Schema(encoding.task, encoding.n_classes, tuple(encoding.feature_shape), plan.options.seed)
         model = plan.model or model_for(schema)
         if model.needs_moments:

@@ -9,7 +9,7 @@ import numpy as np
 from fedgtv.arrays import Array
 from fedgtv.models.user_code import SteppedLosses
 from fedgtv.penalties import Squared
-from fedgtv.solvers.base import Progress, Scalars, Solver, State, divide_rows, dot
+from fedgtv.solvers.base import Progress, Scalars, Solver, State, divide_rows
 from fedgtv.solvers.problem import Heard, Problem
 
 FIRMNESS = 0.4  # the edges' pull towards the neighbours, as a share of the losses' largest curvature
@@ -46,7 +46,7 @@ class Asynchronous(Solver):
         force, gain = (_squared_force if squared else _edge_force)(problem, state, heard, sigma, rate)
         strength = DAMPING * gain * problem.degree
         state["send"] = problem.losses.proximal(W - divide_rows(force, strength), strength, W, order["round"])
-        return _travel(problem, state) if order["measure"] and not squared else {}
+        return _travel(problem, state, heard) if order["measure"] and not squared else {}
 
     def _measure(self, problem: Problem, state: State) -> dict[str, float]:
         """How stiff the losses are, and how heavy the edges."""
@@ -76,7 +76,7 @@ class Asynchronous(Solver):
 class AsynchronousTraining(Asynchronous):
     """The same, with a local pass in place of the argmin, for models that need not be convex."""
 
-    needs = ("gradient", "reach")
+    needs = ("gradient", "reach")  # type: ignore[assignment]
     convex_only = False
     stochastic = True
     default_rounds = 200
@@ -102,12 +102,11 @@ def _edge_force(
     return problem.edge_weights @ pulls, sigma
 
 
-def _travel(problem: Problem, state: State) -> dict[str, float]:
+def _travel(problem: Problem, state: State, heard: Heard) -> dict[str, float]:
     """How far vectors and multipliers went since the last call. The best sigma is about their ratio."""
-    W, U = state["w"], state["u"]
-    moved, turned = W - state.get("w_mark", W), U - state.get("u_mark", U)
-    state["w_mark"], state["u_mark"] = W, U
-    return {
-        "w_travel": dot(problem.degree[:, None] * moved, moved),
-        "u_travel": dot(problem.coupling.data[:, None] * turned, turned),
-    }
+    now = {"w": state["w"], "echo": divide_rows(heard.weighted_echo(), problem.degree), "u": state["u"]}
+    gone = {name: np.square(A - state.get(f"{name}_mark", A)).sum(axis=1) for name, A in now.items()}
+    state |= {f"{name}_mark": A for name, A in now.items()}
+    # A liar's own vector can drift while what it sends stands still, or the reverse. Either would sink sigma.
+    moved = np.minimum(gone["w"], gone["echo"])
+    return {"w_travel": float(problem.degree @ moved), "u_travel": float(problem.coupling.data @ gone["u"])}

@@ -80,7 +80,7 @@ def honest_errors(seed: int) -> np.ndarray:
     """(clean run and each kind of liar, method). Every method chooses its alpha by validation."""
     data = clustered_regression(seed=seed)
     fixed = {"graph": true_graph(data, seed), "alpha": [0.001, 0.003, 0.01, 0.03, 0.05, 0.1, 1.0]}
-    methods = {}, fixed | {"penalty": "l2"}, fixed
+    methods: tuple[dict[str, Any], ...] = {}, fixed | {"penalty": "l2"}, fixed
     common = {"n_clusters": None, "seed": seed, "tol": 1e-4}
     runs = (
         [fedgtv.simulate(data, conditions=conditions, **method, **common) for method in methods]

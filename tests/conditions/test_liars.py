@@ -9,6 +9,7 @@ import pytest
 import fedgtv
 from fedgtv.datasets import clustered_regression
 from fedgtv.federation.trainer import Trainer
+from simulations.studies.faults import true_graph
 
 DATA = clustered_regression(n_clients=80, n_clusters=2, n_features=10, n_rows=8)
 TRUTH = np.pad(DATA.true_parameters, ((0, 0), (0, 1)))
@@ -61,6 +62,12 @@ def test_on_a_fixed_graph_a_lie_pulls_without_bound_only_under_the_squared_penal
 
     assert honest_error("squared", 100) > 50 * honest_error("squared", 10)
     assert honest_error("l2", 100) < 1.2 * honest_error("l2", 10) < 0.01
+
+
+def test_network_lasso_converges_among_liars():
+    data = clustered_regression()
+    options = {"graph": true_graph(data, 0), "penalty": "l2", "alpha": 0.05, "n_clusters": None, "tol": 1e-5}
+    assert fedgtv.simulate(data, conditions={"hostile": 0.1}, max_rounds=1000, **options).converged
 
 
 def test_honest_clients_solve_gtvmin_with_the_lies_held_fixed():
