@@ -55,7 +55,8 @@ def _show(study: "Study", folder: Path) -> None:
 
     means, keys = study.overview().drop(columns="worst_decile", errors="ignore"), [*study.grid, "method"]
     measures = [Column(study.measure(name).label, justify="right") for name in means.columns[len(keys) :]]
-    table = Table(*(Column(key, overflow="fold") for key in keys), *measures, box=box.SIMPLE_HEAD)
+    compact: dict[str, Any] = {"box": box.SIMPLE_HEAD, "padding": (0, 1, 0, 0), "show_edge": False}
+    table = Table(*(Column(key, overflow="fold", min_width=len(key)) for key in keys), *measures, **compact)
     for row in means.head(LISTED_ROWS).itertuples(index=False):
         table.add_row(*map(str, row[: len(keys)]), *map(number, row[len(keys) :]))
     console = Console(markup=False, highlight=False, emoji=False)  # users' names stay text
