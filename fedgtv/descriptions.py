@@ -31,10 +31,10 @@ def describe_options(options: Options) -> dict[str, Any]:
 
 
 def _table(settings: Mapping[Any, Any]) -> dict[str, Any]:
-    return {str(key): _plain(value) for key, value in settings.items() if value is not None}
+    return {str(key): describe_value(value) for key, value in settings.items() if value is not None}
 
 
-def _plain(value: Any) -> Any:
+def describe_value(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, str | int | float):
@@ -44,16 +44,21 @@ def _plain(value: Any) -> Any:
     if isinstance(value, nx.Graph):
         return f"<graph {digest(repr(list(value.edges(data='weight'))))}>"
     if sparse.issparse(value) or np.ndim(value if isinstance(value, np.ndarray) else 0) > 1:
-        return f"<matrix {digest(sparse.find(value) if sparse.issparse(value) else value)}>"
+        return f"<matrix {digest(_entries(value) if sparse.issparse(value) else value)}>"
     if isinstance(value, Mapping):
         return _table(value)
     if isinstance(value, list | tuple | np.ndarray):
-        return list(map(_plain, value))
+        return list(map(describe_value, value))
     if isinstance(value, FairSpectralClustering):
         return _table(value.get_params())
     if isinstance(value, Model) and (table := describe_model(value)):
         return table
     return _object(value)
+
+
+def _entries(matrix: Any) -> tuple[Any, ...]:
+    rows = matrix.tocsr()
+    return rows.indptr, rows.indices, rows.data
 
 
 def _object(value: Any) -> Any:

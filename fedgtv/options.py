@@ -9,7 +9,6 @@ from fedgtv import checks, plugins
 from fedgtv.clustering.estimator import FairSpectralClustering, check_options
 from fedgtv.conditions import Conditions
 from fedgtv.conditions.settings import refuse_idle_settings
-from fedgtv.conditions.tolerance import ALL_SOLVERS
 from fedgtv.errors import InputError, unknown
 from fedgtv.graphs.base import GraphRule, Representation
 from fedgtv.graphs.choice import RULES, as_representation, as_rule
@@ -85,11 +84,7 @@ class Plan:
         self._check_plain_options()
         self.model = None if is_word(options.model, "auto") else as_model(options.model)
         self.penalty = as_penalty(options.penalty)
-        self.solver = (
-            None
-            if is_word(options.solver, "auto")
-            else as_solver(plugins.resolve("solver", options.solver, ALL_SOLVERS))
-        )
+        self.solver = None if is_word(options.solver, "auto") else as_solver(options.solver)
         self.alphas = None if is_word(options.alpha, "auto") else _alphas(options.alpha)
         self._plan_clustering()
         self._plan_graph()

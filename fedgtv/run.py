@@ -51,7 +51,7 @@ class Run:
 
     @property
     def parameters(self) -> Array | None:
-        """(n_clients, d), in the units that the model trained in; None for models coupled through predictions."""
+        """(n_clients, d), in the model's units; None for models coupled through predictions."""
         return self._results.arrays["parameters"] if self._learner.parametric else None
 
     @property
@@ -69,7 +69,7 @@ class Run:
         return self._results.client_table()
 
     def predict(self, client_id: Any, X: Any) -> Array:
-        """One client's labels or values, as the user gave them, for an array or a DataFrame of raw columns."""
+        """One client's labels or values in the user's terms, for an array or a DataFrame of raw columns."""
         return self._predictor(client_id).predict(X)
 
     def predict_table(self, frame: pd.DataFrame) -> Array:
@@ -94,7 +94,7 @@ class Run:
         attributes: Mapping[str, Any] | None = None,
         client_id: Any = None,
     ) -> Newcomer:
-        """Give a new client neighbours, a cluster and a model, from a few rows or from its attributes alone."""
+        """Give a new client neighbours, a cluster and a model, from a few rows or its attributes alone."""
         return join(self._results, self._learner, self._plan, self._scenario, X, y, attributes, client_id)
 
     def save(self, folder: str | PathLike[str]) -> None:

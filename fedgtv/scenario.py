@@ -70,7 +70,7 @@ class Scenario:
 
     @contextmanager
     def importing(self) -> Iterator[None]:
-        """Let modules beside the scenario be imported, in place of namesakes from another scenario's folder."""
+        """Let modules beside the scenario be imported, in place of another scenario's namesakes."""
         for name, module in list(sys.modules.items()):
             file = vars(module).get("__file__") if name in _imported else None
             if file and not Path(file).is_relative_to(self.folder):
@@ -90,7 +90,9 @@ _imported: set[str] = set()
 
 def _data_settings(name: Any) -> list[str]:
     """The keys of a built-in source of data; none for the user's own."""
-    readers = [read_table, FederatedData.from_frame] if name is None else [GENERATORS.get(str(name))]
+    readers: list[Any] = (
+        [read_table, FederatedData.from_frame] if name is None else [GENERATORS.get(str(name))]
+    )
     return [key for f in readers if f for key in signature(f).parameters if key not in ("options", "df")]
 
 

@@ -50,8 +50,8 @@ def simulate(
 
         minimise  sum_i L_i(w_i) + alpha * sum_{edges ij} A_ij * penalty(w_i - w_j)
 
-    model: "auto", "linear", "logistic", "softmax", "svm", "mlp", "cnn", or a model of `fedgtv.models` or your own.
-    graph: "learned", a rule of `fedgtv.graphs`, a networkx graph keyed by client id, or a matrix in client order.
+    model: "auto", "linear", "logistic", "softmax", "svm", "mlp", "cnn", one of `fedgtv.models` or your own.
+    graph: "learned", a rule of `fedgtv.graphs`, a networkx graph of client ids, or a matrix in client order.
     penalty: "squared", "l2" (network Lasso) or "l1".
     alpha: a number, a list to validate along, or "auto".
     tol: on the optimality residual, relative to its value at the initial parameters.

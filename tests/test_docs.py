@@ -35,4 +35,6 @@ def test_the_links_lead_to_files(name):
 
 def test_every_option_is_in_the_reference():
     reference = PAGES["options.md"].read_text("utf-8")
-    assert [field.name for field in dataclasses.fields(Options) if f"| `{field.name}` |" not in reference] == []
+    assert [
+        field.name for field in dataclasses.fields(Options) if f"| `{field.name}` |" not in reference
+    ] == []

@@ -152,9 +152,9 @@ def test_every_phase_resumes_near_where_it_was_interrupted(tmp_path, trips):
 
 @pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs SIGKILL")
 def test_a_run_killed_at_twenty_random_moments_resumes_to_the_undisturbed_result(tmp_path):
-    scenario = write_scenario(tmp_path, **WHOLE, checkpoint_seconds=0)
+    scenario = write_scenario(tmp_path, **WHOLE, checkpoint_seconds=0.001)
     processes = multiprocessing.get_context("forkserver")  # spares each run the imports
-    processes.set_forkserver_preload(["fedgtv.cli", "fedgtv.simulation", "fedgtv.report"])
+    processes.set_forkserver_preload(["fedgtv.cli", "fedgtv.simulation", "fedgtv.report.run_page"])
 
     def start(out):
         process = processes.Process(target=main, args=(["run", str(scenario), "--out", str(out)],))

@@ -64,4 +64,4 @@ def train_baseline(name: str, trainer: Trainer) -> tuple[Fit, dict[str, int]]:
 
     saved = ledger.stage(name, train)
     fit = Fit(Models(saved["shared"], saved["private"]), saved["labels"], saved["settings"])
-    return fit, {"rounds": len(ledger) - begin, "bytes": ledger.bytes_since(begin)}
+    return fit, {"rounds": len(ledger) - begin, "bytes": ledger.bytes_between(begin, len(ledger))}

@@ -60,7 +60,7 @@ def run(
     scenario = Scenario.of(table, folder, changes or ())
     if "privacy" not in scenario.options:
         scenario.options.setdefault("baselines", "auto")
-    out = out or _new_folder(source.stem if source else "demo")
+    out = out or new_folder(source.stem if source else "demo")
     try:
         finished = run_scenario(scenario, out, resume, progress=True)
     except KeyboardInterrupt:
@@ -69,7 +69,7 @@ def run(
     show_run(finished.summary, out)
 
 
-def _new_folder(name: str) -> Path:
+def new_folder(name: str) -> Path:
     folder, number = Path("runs", name), 1
     while folder.exists():
         folder = Path("runs", f"{name}-{(number := number + 1)}")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from fedgtv.cli.run import _new_folder
+from fedgtv.cli.run import new_folder
 from fedgtv.errors import InputError, RunError
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def sweep(
 
     if resume and out is None:
         raise InputError("--resume needs --out, the folder to resume from")
-    out = out or _new_folder(study.stem)
+    out = out or new_folder(study.stem)
     given: dict[str, Any] = {"seeds": seeds, "methods": methods, "changes": changes}
     given = {key: value for key, value in given.items() if value is not None}
     try:

@@ -1,23 +1,12 @@
 """Which solvers may run under simulated conditions."""
 
-from typing import Any
-
 from fedgtv.errors import InputError
 from fedgtv.models.base import Learner
 from fedgtv.penalties import Penalty, Squared
 from fedgtv.solvers.asynchronous import Asynchronous, AsynchronousTraining
 from fedgtv.solvers.base import Solver
-from fedgtv.solvers.choice import SOLVERS, choose_solver, solver_name
+from fedgtv.solvers.choice import choose_solver, solver_name
 from fedgtv.solvers.refit import Refit
-
-ALL_SOLVERS: dict[str, Any] = SOLVERS | {
-    "asynchronous": Asynchronous,
-    "asynchronous_training": AsynchronousTraining,
-}
-
-
-def name_of(solver: Solver) -> str:
-    return next((name for name, kind in ALL_SOLVERS.items() if type(solver) is kind), solver_name(solver))
 
 
 def tolerant_solver(wanted: Solver | None, learner: Learner, penalty: Penalty) -> Solver:
@@ -32,7 +21,7 @@ def tolerant_solver(wanted: Solver | None, learner: Learner, penalty: Penalty) -
             )
     elif not solver.tolerant:
         raise InputError(
-            f"the solver {name_of(solver)!r} needs every message whole and on time, so it cannot run under "
-            "conditions; use solver='auto'"
+            f"the solver {solver_name(solver)!r} needs every message whole and on time, so it cannot run "
+            "under conditions; use solver='auto'"
         )
     return solver

@@ -37,8 +37,8 @@ class Ledger:
         if self.watcher:
             self.watcher(self.phase, len(self), residual)
 
-    def bytes_since(self, start: int) -> int:
-        return int(sum(client_bytes for _, client_bytes, _ in self._numbers[start:]))
+    def bytes_between(self, start: int, end: int) -> int:
+        return int(sum(client_bytes for _, client_bytes, _ in self._numbers[start:end]))
 
     def table(self) -> pd.DataFrame:
         table = pd.DataFrame(self._numbers, columns=["residual", "bytes", "wire_bytes"])

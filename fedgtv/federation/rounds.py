@@ -11,12 +11,12 @@ from scipy import sparse
 
 from fedgtv.arrays import Array
 from fedgtv.conditions import Conditions
-from fedgtv.conditions.tolerance import name_of
 from fedgtv.federation.coordinator import Federation, Shapes
 from fedgtv.federation.messages import Payload
 from fedgtv.federation.node import Scope
 from fedgtv.federation.steps import divergence
 from fedgtv.solvers.base import Progress, Scalars, Solver, dot
+from fedgtv.solvers.choice import solver_name
 
 DIVERGED = 1e8  # a residual this many times the first one is divergence
 _versions = count()
@@ -189,7 +189,7 @@ class Rounds:
     def _problem(self, node: int) -> Payload:
         route = self.routes[node]
         problem = {"coupling": route.coupling, "outsiders": route.outsiders, "version": next(_versions)}
-        problem |= {"solver": name_of(self.solver), "faulty": bool(self.conditions), "began": self.began}
+        problem |= {"solver": solver_name(self.solver), "faulty": bool(self.conditions), "began": self.began}
         return {"scope": vars(self.scope), "problem": problem}
 
     @cached_property

@@ -4,11 +4,11 @@ import numpy as np
 
 from fedgtv.arrays import Array
 from fedgtv.conditions.faulty_round import faulty_round
-from fedgtv.conditions.tolerance import ALL_SOLVERS
 from fedgtv.errors import RunError
 from fedgtv.federation.messages import Payload
 from fedgtv.federation.node import Node, Scope, operation
 from fedgtv.solvers.base import Scalars, dot
+from fedgtv.solvers.choice import SOLVERS
 from fedgtv.solvers.problem import Heard, Problem
 
 LARGEST_PARAMETER = 1e30
@@ -31,7 +31,7 @@ def begin(node: Node, scope: Scope, problem: Payload, shared: Array, private: Ar
 def step(node: Node, order: Scalars, heard: Array) -> Payload:
     saved, state = node.saved["problem"], node.saved["state"]
     problem = node.memo("problem", saved["version"], lambda: _problem(node))
-    solver = node.plan.solver or ALL_SOLVERS[saved["solver"]]()
+    solver = node.plan.solver or SOLVERS[saved["solver"]]()
     problem.losses.private = state["private"].copy()
     with np.errstate(over="ignore", invalid="ignore"):
         try:

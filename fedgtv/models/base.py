@@ -1,7 +1,7 @@
 """What a model is to the rest of the package.
 
 A `Model` is what the user chooses. Sized for the data it becomes a `Learner`, and given the rows of a node's
-clients that becomes `Losses`, on which solvers work. W is always (clients, size): one coupled vector a client.
+clients that becomes `Losses`, on which solvers work. W is (clients, size): one coupled vector a client.
 """
 
 from abc import ABC, abstractmethod
@@ -17,7 +17,7 @@ from fedgtv.data.rows import Rows
 
 @dataclass(frozen=True)
 class Schema:
-    """What every party knows about the encoded data. The moments are there only if the model asks for them."""
+    """What every party knows about the encoded data. It has moments only if the model asks for them."""
 
     task: str
     n_classes: int
@@ -68,13 +68,13 @@ class Losses(ABC):
 
     @abstractmethod
     def evaluate(self, W: Array, rows: Rows) -> tuple[Array, Array]:
-        """Each client's plain mean loss and mean score (squared error, or accuracy) on any rows of its own."""
+        """Each client's plain mean loss and mean score (squared error, or accuracy) on rows of its own."""
 
     @abstractmethod
     def proximal(self, anchor: Array, strength: Array, at: Array, round_number: int) -> Array:
-        """One local pass from `at` towards argmin L_i(w) + strength_i / 2 ||w - anchor_i||^2; strength >= 0.
+        """One local pass from `at` towards argmin L_i(w) + strength_i / 2 ||w - anchor_i||^2.
 
-        For a convex learner this is the exact minimiser, or that of an upper bound of L_i touching it at `at`.
+        For a convex learner it is the minimiser, or that of an upper bound of L_i touching it at `at`.
         """
 
     def value(self, W: Array) -> Array:

@@ -14,7 +14,7 @@ NEGLIGIBLE = 1e-12  # relative to a matrix's scale, an eigenvalue below this cou
 
 @dataclass(frozen=True)
 class Block:
-    """X: (clients, rows, features), zero where padded. y and share: (clients, rows); share is 1 / count or 0."""
+    """X: (clients, rows, features), zero where padded. y, and share (1 / count or 0): (clients, rows)."""
 
     clients: Array | slice
     X: Array

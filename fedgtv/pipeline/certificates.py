@@ -12,6 +12,7 @@ from fedgtv.arrays import Array
 from fedgtv.federation.pooling import label_means
 from fedgtv.federation.rounds import Models
 from fedgtv.federation.trainer import Trainer
+from fedgtv.pipeline.scoring import parameter_errors
 from fedgtv.theory import Certificate, certificate
 
 
@@ -57,7 +58,7 @@ class Certifier:
                 center,
                 own_losses=self.losses[members],
                 center_losses=at_centers[members],
-                errors=self._errors(members),
+                errors=parameter_errors(self.trainer, parameters, members),
                 objection=self._objection(members),
             )
             for members, center in zip(sets, centers, strict=True)
@@ -71,14 +72,3 @@ class Certifier:
         if np.isin(members, self.trainer.federation.lost).any():
             return "a client of the cluster was lost, so its loss is unknown"
         return None
-
-    def _errors(self, members: Array) -> Array | None:
-        """w_i - true w_i. A truth that is one entry short has a zero intercept."""
-        truth, learner = self.trainer.federation.roster.true_parameters, self.trainer.learner
-        if (
-            truth is None
-            or not learner.parametric
-            or (missing := learner.size - truth.shape[1]) not in (0, 1)
-        ):
-            return None
-        return self.models.shared[members] - np.pad(truth[members], ((0, 0), (0, missing)))

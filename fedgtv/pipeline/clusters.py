@@ -43,7 +43,11 @@ def find_clusters(trainer: Trainer, models: Models, validated_count: int | None)
         reason = "from the eigengap" if count == "auto" else "as many as validation tells apart"
         notes.append(f"Chose {found.n_clusters} cluster{'s' * (found.n_clusters > 1)}, {reason}.")
     centres, fair = _with_models(trainer, models, found.labels)
-    record = {"count": found.n_clusters, "fair": fair if groups is not None else None, "plain": fair}
+    record: dict[str, Any] = {
+        "count": found.n_clusters,
+        "fair": fair if groups is not None else None,
+        "plain": fair,
+    }
     if groups is not None:
         record["population_balance"] = metrics.population_balance(groups)
         if recovery(found.plain_labels, found.labels)["ari"] < 1:

@@ -62,7 +62,7 @@ class Proposals:
     counts_tried: dict[int, float] = field(default_factory=dict)
 
     def available(self) -> list[str]:
-        """The graphs worth validating, the likeliest winner first, so that the others can be dropped early."""
+        """The graphs worth validating; the likeliest winner is first, so others can be dropped early."""
         learned, attributes = self.trainer.plan.learned, self.trainer.federation.roster.attributes
         if not learned:
             return ["first"]

@@ -19,8 +19,9 @@ def client_scores(trainer: Trainer, scores: Scores) -> Array:
     return np.where(scores.counts > 0, scores.score * trainer.encoding.target_scale**2, np.nan)
 
 
-def score_fit(trainer: Trainer, models: Models) -> tuple[dict[str, Any], Array]:
-    """The figures of one method, and each client's score."""
+def score_fit(trainer: Trainer, models: Models, labels: Array | None) -> tuple[dict[str, Any], Array]:
+    """The figures of one method, over the honest clients, and each client's score."""
+    trainer.ledger.phase = "scoring"
     scores = trainer.evaluate(models, judged_rows(trainer))
     per_client = client_scores(trainer, scores)
     known = per_client[scores.counts > 0]
@@ -31,7 +32,9 @@ def score_fit(trainer: Trainer, models: Models) -> tuple[dict[str, Any], Array]:
         "worst_decile": float(worst.mean()) if len(worst) else np.nan,
         "loss": scores.mean(scores.loss),
     }
-    return figures | _parameter_error(trainer, models.shared), per_client
+    if (errors := parameter_errors(trainer, models.shared, trainer.honest)) is not None:
+        figures["parameter_error"] = float(np.vdot(errors, errors) / len(errors))
+    return figures | recovery(labels, trainer.federation.roster.true_clusters, trainer.honest), per_client
 
 
 def recovery(
@@ -43,11 +46,9 @@ def recovery(
     return {"ari": adjusted_rand_score(truth, labels), "nmi": normalized_mutual_info_score(truth, labels)}
 
 
-def _parameter_error(trainer: Trainer, parameters: Array) -> dict[str, float]:
-    """The honest clients' mean ||w - true w||^2. A truth that is one entry short has a zero intercept."""
-    truth = trainer.federation.roster.true_parameters
-    if truth is None or not trainer.learner.parametric or parameters.shape[1] - truth.shape[1] not in (0, 1):
-        return {}
-    errors = parameters[trainer.honest]
-    errors[:, : truth.shape[1]] -= truth[trainer.honest]
-    return {"parameter_error": float(np.vdot(errors, errors) / len(errors))}
+def parameter_errors(trainer: Trainer, parameters: Array, clients: Array) -> Array | None:
+    """w_i - true w_i, where that is known. A truth that is one entry short has a zero intercept."""
+    truth, learner = trainer.federation.roster.true_parameters, trainer.learner
+    if truth is None or not learner.parametric or (missing := learner.size - truth.shape[1]) not in (0, 1):
+        return None
+    return parameters[clients] - np.pad(truth[clients], ((0, 0), (0, missing)))

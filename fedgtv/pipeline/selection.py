@@ -22,7 +22,7 @@ RIDGES = (0.01, 0.1, 1.0, 10.0)  # times the loss's curvature
 
 @dataclass(frozen=True)
 class Selection:
-    """`n_clusters` is the number of plain clusters, if validation settled it. `record` goes to the summary."""
+    """`n_clusters` counts the plain clusters, if validation settled that. `record` is for the summary."""
 
     graph: sparse.csr_array
     alpha: float
@@ -97,7 +97,7 @@ def _improving(losses: dict[Entry, Array], ridge: float) -> bool:
 
 
 def _repeat(proposals: Proposals, entries: list[Entry]) -> dict[Entry, Array]:
-    losses = {}
+    losses: dict[Entry, Array] = {}
     for (name, ridge), group in groupby(entries, key=lambda entry: entry[:2]):
         path = _path(proposals, name, ridge)
         losses |= {entry: path.visit(entry.alpha) for entry in sorted(group)}

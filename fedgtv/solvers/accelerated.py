@@ -8,7 +8,7 @@ from fedgtv.solvers.problem import Heard, Problem
 
 @dataclass(frozen=True)
 class Accelerated(Solver):
-    """FISTA on the coupling in the metric 4 alpha D, which bounds 2 alpha Laplacian, so it needs no step size."""
+    """FISTA on the coupling in the metric 4 alpha D, which bounds its Hessian: no step size is needed."""
 
     needs = ("gradient",)
     convex_only = True

@@ -7,6 +7,7 @@ from fedgtv.errors import InputError
 from fedgtv.models.base import Learner
 from fedgtv.penalties import Penalty, Squared
 from fedgtv.solvers.accelerated import Accelerated
+from fedgtv.solvers.asynchronous import Asynchronous, AsynchronousTraining
 from fedgtv.solvers.base import Solver
 from fedgtv.solvers.conjugate_gradient import ConjugateGradient
 from fedgtv.solvers.fedgd import FedGD, FedSGD
@@ -25,6 +26,8 @@ SOLVERS: dict[str, Any] = {
     "fedsgd": FedSGD,
     "local_training": LocalTraining,
     "refit": Refit,
+    "asynchronous": Asynchronous,
+    "asynchronous_training": AsynchronousTraining,
 }
 
 

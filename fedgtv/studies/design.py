@@ -11,7 +11,7 @@ import numpy as np
 
 from fedgtv import checks
 from fedgtv.baselines import BASELINES
-from fedgtv.descriptions import describe_options
+from fedgtv.descriptions import describe_value
 from fedgtv.errors import InputError, unknown
 from fedgtv.options import Options
 from fedgtv.scenario import Scenario, Table, changed
@@ -68,12 +68,17 @@ class Design:
     def describe(self) -> dict[str, Any]:
         """The study in plain values, which tell it from another one."""
         axes = {key: labels(values) for key, values in self.grid.items()}
-        return {"scenario": _plain(self.base), "grid": axes, "seeds": self.seeds, "methods": self.methods}
+        return {
+            "scenario": describe_value(self.base),
+            "grid": axes,
+            "seeds": self.seeds,
+            "methods": self.methods,
+        }
 
 
 def labels(values: Sequence[Any]) -> list[Any]:
     """An axis as the table shows it: numbers if all of its values are, and otherwise texts."""
-    plain = list(map(_plain, values))
+    plain = list(map(describe_value, values))
     return plain if all(type(value) in (int, float) for value in plain) else list(map(as_text, plain))
 
 
@@ -84,11 +89,6 @@ def as_text(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(as_text, value))}]"
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)
-
-
-def _plain(value: Any) -> Any:
-    """Any value, described as a run's scenario file describes an option."""
-    return describe_options(Options(graph=value)).get("graph")
 
 
 def _axes(grid: Any) -> dict[str, list[Any]]:

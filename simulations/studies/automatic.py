@@ -37,7 +37,7 @@ def measure(setting: dict[str, Any], seed: int) -> tuple[float, ...]:
     began = time.perf_counter()
     run = fedgtv.simulate(data, seed=seed)
     seconds, ours = time.perf_counter() - began, run.summary["methods"]["gtvmin"]
-    right_count = run.summary["clusters"]["count"] == len(np.unique(data.true_clusters))
+    right_count = run.summary["clusters"]["count"] == setting.get("n_clusters", 4)
     return ours["parameter_error"] / oracle_error(data), ours["ari"], right_count, run.total_rounds, seconds
 
 

@@ -33,7 +33,7 @@ def load(folder: Path, name: str, by_time: bool, seed: int) -> fedgtv.FederatedD
 
 
 def mixed_effects(data: fedgtv.FederatedData) -> float:
-    """The test error of fixed slopes with a random intercept per client, fitted by REML on the pooled rows."""
+    """The test error of fixed slopes with a random intercept per client, by REML on the pooled rows."""
     train, test = data.encode(Encoding.from_summaries([data.summary()]))
     assert test is not None
     X, X_test = (np.column_stack([rows.X, np.ones(len(rows.y))]) for rows in (train, test))
