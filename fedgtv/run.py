@@ -114,7 +114,7 @@ class Run:
 
     @cached_property
     def _learner(self) -> Learner:
-        learner = self.model.prepare(self._results.schema)
+        learner = self.model.encoded(self._results.encoding).prepare(self._results.schema)
         if learner.size != (size := self._results.arrays["parameters"].shape[1]):
             raise InputError(f"this model has {learner.size:,} coupled parameters, but the run has {size:,}")
         return learner

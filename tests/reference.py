@@ -73,3 +73,16 @@ def cvxpy_solution(problem, alpha, loss, penalty, ridge=0.0, classes=1):
         objective += alpha * problem.A[i, j] * phi(W[i] - W[j])
     cp.Problem(cp.Minimize(objective)).solve(cp.CLARABEL, tol_gap_abs=1e-9, tol_gap_rel=1e-9)
     return W.value
+
+
+class LeastSquares:
+    """A hand-written NumPy model."""
+
+    def loss(self, w, X, y):
+        return np.mean((X @ w - y) ** 2)
+
+    def gradient(self, w, X, y):
+        return 2 * X.T @ (X @ w - y) / len(y)
+
+    def predict(self, w, X):
+        return X @ w

@@ -9,22 +9,14 @@ from torch import nn
 from fedgtv import InputError, check_model
 from fedgtv.datasets import clustered_regression, rotated_digits
 from fedgtv.models import Sklearn, Torch
+from tests.reference import LeastSquares
 
 DATA = clustered_regression(4, 2, 3, 10)
 DIGITS = rotated_digits(4, 2, 20)
 
 
-class Complete:
+class Complete(LeastSquares):
     convex = True
-
-    def loss(self, w, X, y):
-        return np.mean((X @ w - y) ** 2)
-
-    def gradient(self, w, X, y):
-        return 2 * X.T @ (X @ w - y) / len(y)
-
-    def predict(self, w, X):
-        return X @ w
 
     def hessian(self, w, X, y):
         return 2 * X.T @ X / len(y)

@@ -103,7 +103,8 @@ class Federation:
             # A node without rows cannot know how long a user's encoder makes its vectors.
             filled = {node: reply for node, reply in replies.items() if reply[name].size} or replies
             shape = Counter(reply[name].shape[1:] for reply in filled.values()).most_common(1)[0][0]
-            stacked[name] = np.zeros((len(self.roster.ids), *shape))
+            single = all(reply[name].dtype == np.float32 for reply in filled.values())
+            stacked[name] = np.zeros((len(self.roster.ids), *shape), np.float32 if single else float)
             for node, reply in filled.items():
                 if node in self.members and reply[name].shape[1:] != shape:
                     self.lose(node, f"its {name!r} has another shape than the other nodes'")

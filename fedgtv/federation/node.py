@@ -103,9 +103,12 @@ class Node:
     @property
     def row_learner(self) -> Learner:
         """The model itself, whose losses read rows."""
-        return self.memo(
-            "learner", None, lambda: (self.plan.model or model_for(self.schema)).prepare(self.schema)
-        )
+
+        def prepare() -> Learner:
+            model = self.plan.model or model_for(self.schema)
+            return model.encoded(Encoding.from_dict(self.saved["setup"]["encoding"])).prepare(self.schema)
+
+        return self.memo("learner", None, prepare)
 
     def learner(self, scope: Scope) -> Learner:
         """What solvers train: the model, or in a private run its surrogate."""

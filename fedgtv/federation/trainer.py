@@ -73,7 +73,7 @@ class Trainer:
         if model.needs_moments:
             brief_nodes(federation, encoding, schema)
             schema = _with_moments(federation, schema)
-        learner = model.prepare(schema)
+        learner = model.encoded(encoding).prepare(schema)
         solver = solver_for(plan, learner)
         brief_nodes(federation, encoding, schema)
         return cls(federation, plan, encoding, schema, model, learner, solver)

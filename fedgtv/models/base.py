@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from fedgtv.arrays import Array
+from fedgtv.data.encoding import Encoding
 from fedgtv.data.rows import Rows
 
 
@@ -115,6 +116,7 @@ class Learner(ABC):
     quadratic = False
     parametric = True
     """False where the coupled vector holds predictions."""
+    has_personal_layers = False
     ridge: float | None = None
     """None where the model has no ridge that `with_ridge` could change."""
 
@@ -145,6 +147,10 @@ class Model(ABC):
     def task(self) -> str | None:
         """ "regression", "classification", or None where the target decides."""
         return None
+
+    def encoded(self, encoding: Encoding) -> "Model":
+        """The model with any raw rows that it holds encoded like the training rows."""
+        return self
 
     @abstractmethod
     def prepare(self, schema: Schema) -> Learner:

@@ -58,6 +58,8 @@ def _objection(solver: Solver, learner: Learner, penalty: Penalty) -> str | None
     for method in solver.needs:
         if method not in learner.offers:
             return f"needs the model's `{method}` method, which this model does not have"
+    if learner.has_personal_layers and "reach" not in solver.needs:
+        return "cannot train personal layers; use solver='auto'"
     if solver.convex_only and not learner.convex:
         return "takes only convex models; use solver='auto'"
     return None

@@ -3,13 +3,11 @@
 import json
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from fedgtv.atomic import replacing
+from fedgtv.atomic import locked, replacing
 from fedgtv.errors import InputError, some
 from fedgtv.storage import FORMAT_VERSION, SUMMARY
 from fedgtv.storage.writing import FILES
@@ -20,20 +18,9 @@ MAY_CHANGE = ("max_rounds", "tol", "timeout", "checkpoint_seconds")
 Table = dict[str, Any]
 
 
-@contextmanager
-def claim(folder: Path, resume: bool = False) -> Iterator[None]:
+def claim(folder: Path, resume: bool = False) -> AbstractContextManager[None]:
     """Hold the folder's lock. Without `resume`, refuse a folder that holds a run, even an unfinished one."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        _refuse_occupied(folder, resume)  # before the lock, which is a file too
-        lock = FileLock(folder / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise InputError(f"another run is writing to {folder}") from None
-    except OSError as error:
-        raise InputError(f"cannot use {folder} as the output folder: {error.strerror}") from None
-    with lock:
-        _refuse_occupied(folder, resume)
-        yield
+    return locked(folder, lambda: _refuse_occupied(folder, resume))
 
 
 @contextmanager

@@ -7,9 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from fedgtv.atomic import replacing
+from fedgtv.atomic import locked, replacing
 from fedgtv.data.csv_text import write_csv
 from fedgtv.errors import InputError, some
 from fedgtv.studies.cells import Outcome
@@ -33,15 +31,7 @@ def refuse_occupied(folder: Path, resume: bool) -> None:
 @contextmanager
 def claim(folder: Path, identity: dict[str, Any], title: str, resume: bool) -> Iterator[dict[int, Outcome]]:
     """Hold the folder's lock, and yield the cells that this same study has finished there."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise InputError(f"another run or sweep is writing to {folder}") from None
-    except OSError as error:
-        raise InputError(f"cannot use {folder} as the output folder: {error.strerror}") from None
-    with lock:
-        refuse_occupied(folder, resume)
+    with locked(folder, lambda: refuse_occupied(folder, resume)):
         outcomes: dict[int, Outcome] = {}
         if (folder / IDENTITY).exists():
             before, outcomes = _read(folder)

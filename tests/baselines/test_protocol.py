@@ -13,24 +13,16 @@ from fedgtv import FederatedData, InputError
 from fedgtv.baselines import BASELINES
 from fedgtv.datasets import clustered_regression, rotated_digits
 from fedgtv.models import MLP, Sklearn
+from tests.reference import LeastSquares
 
 FIXED = {"graph": nx.path_graph(8), "alpha": 0.1, "n_clusters": None}
 
 
-class LeastSquares:
+class Regression(LeastSquares):
     task = "regression"
 
     def __init__(self, convex):
         self.convex = convex
-
-    def loss(self, w, X, y):
-        return np.mean((X @ w - y) ** 2)
-
-    def gradient(self, w, X, y):
-        return 2 * X.T @ (X @ w - y) / len(y)
-
-    def predict(self, w, X):
-        return X @ w
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +69,7 @@ def test_the_demos_two_baselines_take_a_few_hundred_round_trips():
 
 @pytest.mark.parametrize(
     "model",
-    [LeastSquares(True), LeastSquares(False), MLP([], local_steps=1)],
+    [Regression(True), Regression(False), MLP([], local_steps=1)],
     ids=["convex", "numpy", "torch"],
 )
 def test_every_baseline_learns_with_other_kinds_of_model(data, model):

@@ -134,11 +134,21 @@ def test_an_exception_names_the_client_and_the_round():
         (lambda: LinearRegression(), "wrap it in"),
         (lambda: Sklearn(lambda client: SVC()), "client '0' has a SVC"),
         (lambda: Sklearn(LinearRegression(), shared=0), "whole number"),
-        (lambda: Sklearn(LinearRegression(), shared=np.eye(2)), r"rows of shape \(3,\)"),
-        (lambda: Sklearn(LinearRegression(), shared=pd.DataFrame(WHITE)), "not a DataFrame"),
+        (lambda: Sklearn(LinearRegression(), shared=np.eye(2)), r"shared rows .* expected \(rows, 3\)"),
         (lambda: Sklearn(make_pipeline(FunctionTransformer(lambda X: X), LinearRegression())), "top level"),
     ],
 )
 def test_bad_settings_are_refused_by_name(make, message):
     with pytest.raises(InputError, match=message):
         train(DATA, make())
+
+
+def test_shared_rows_of_a_table_are_given_in_its_own_units():
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"who": np.repeat(["a", "b"], 40), "x": random.normal(1000, 5, 80)})
+    frame["y"] = np.where(frame["who"] == "a", 1.0, 3.0) * (frame["x"] > 1000) + 0.5
+    data = fedgtv.FederatedData.from_frame(frame, "who", "y", task="regression")
+    model = Sklearn(DecisionTreeRegressor(max_depth=1), shared=pd.DataFrame({"x": np.arange(990.5, 1010)}))
+    run = fedgtv.simulate(data, model=model, graph=1 - np.eye(2), alpha=1.0, n_clusters=None)
+    above = [run.predict(client, pd.DataFrame({"x": [1005]}))[0] for client in "ab"]
+    assert 2 < above[0] < 2.5 < above[1] < 3  # alone, they would say 1.5 and 3.5

@@ -11,20 +11,10 @@ import fedgtv
 from fedgtv import FederatedData, InputError
 from fedgtv.datasets import clustered_regression
 from fedgtv.models import Linear, Logistic
+from tests.reference import LeastSquares
 
 GRAPH = nx.random_regular_graph(4, 8, seed=0)
 DATA = clustered_regression(8, 2, 3, 12, size_skew=0.3)
-
-
-class LeastSquares:
-    def loss(self, w, X, y):
-        return np.mean((X @ w - y) ** 2)
-
-    def gradient(self, w, X, y):
-        return 2 * X.T @ (X @ w - y) / len(y)
-
-    def predict(self, w, X):
-        return X @ w
 
 
 class Convex(LeastSquares):

@@ -1,15 +1,14 @@
 """The `Sklearn` model and its learner."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from sklearn.base import BaseEstimator, clone, is_classifier, is_regressor
 
 from fedgtv import checks
 from fedgtv.arrays import Array
-from fedgtv.data.stacking import as_features
+from fedgtv.data.encoding import Encoding
 from fedgtv.errors import InputError
 from fedgtv.models.base import Learner, Losses, Model, Schema, Shard
 from fedgtv.models.estimators.fitting import predictions
@@ -23,7 +22,7 @@ DRAWN_ROWS = 500
 class Sklearn(Model):
     """Any regressor, classifier or pipeline, or a function from a client's id to one.
 
-    shared: unlabelled rows that every client predicts on, encoded like the training rows; or how many to draw
+    shared: unlabelled rows that every client predicts on, as `predict` takes them; or how many to draw
         from a normal distribution with the federation's feature means and covariances.
     """
 
@@ -33,10 +32,6 @@ class Sklearn(Model):
     def __post_init__(self) -> None:
         if isinstance(self.estimator, type) or not callable(self.estimator):
             _task_of(self.estimator)
-        if isinstance(self.shared, pd.DataFrame):
-            raise InputError(
-                "shared must be an array of encoded rows, or the number of rows to draw, not a DataFrame"
-            )
         if self.needs_moments:
             checks.whole("shared, unless it is an array,", self.shared)
 
@@ -47,6 +42,17 @@ class Sklearn(Model):
     @property
     def task(self) -> str | None:
         return None if callable(self.estimator) else _task_of(self.estimator)
+
+    def encoded(self, encoding: Encoding) -> Model:
+        if self.needs_moments:
+            return self
+        try:
+            X = encoding.features(self.shared)
+        except InputError as error:
+            raise InputError(f"the shared rows do not suit the data: {error}") from None
+        if not len(X):
+            raise InputError("shared has no rows")
+        return replace(self, shared=X.reshape(len(X), -1))
 
     def prepare(self, schema: Schema) -> Learner:
         return EstimatorLearner(self, schema)
@@ -63,7 +69,7 @@ class EstimatorLearner(Learner):
 
     def __init__(self, model: Sklearn, schema: Schema) -> None:
         self.model, self.schema = model, schema
-        self.shared = _drawn(model.shared, schema) if model.needs_moments else _given(model.shared, schema)
+        self.shared = _drawn(model.shared, schema) if model.needs_moments else model.shared
         self.shape = (len(self.shared), schema.n_classes) if schema.n_classes else (len(self.shared),)
         self.size, self.scale = int(np.prod(self.shape)), np.sqrt(len(self.shared))
         self.storage = Storage(self.estimator_of)
@@ -114,10 +120,3 @@ def _drawn(count: int, schema: Schema) -> Array:
     X = np.random.default_rng(schema.seed).standard_normal((count, len(root))) @ root + schema.feature_mean
     # The moments' last digits depend on how clients are spread over nodes, and a tree would amplify them.
     return X.astype(np.float32).astype(float)
-
-
-def _given(shared: Any, schema: Schema) -> Array:
-    X = as_features(shared, "shared")
-    if X.shape[1:] != schema.feature_shape or not len(X) or not np.isfinite(X).all():
-        raise InputError(f"shared has shape {X.shape}; it needs finite rows of shape {schema.feature_shape}")
-    return X.reshape(len(X), -1)

@@ -40,6 +40,7 @@ class TorchLearner(Learner):
 
     def __init__(self, make_module: Callable[[], Any], settings: Neural, schema: Schema) -> None:
         self.settings, self.schema, self.device = settings, schema, _device(settings.device)
+        self.has_personal_layers = bool(settings.personal)
         loss = settings.loss or ("mse" if schema.task == "regression" else "cross_entropy")
         self._loss = LOSSES[loss] if isinstance(loss, str) else loss
         with self.own_randomness():
