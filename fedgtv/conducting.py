@@ -10,7 +10,7 @@ from fedgtv.errors import InputError
 from fedgtv.federation.coordinator import Federation
 from fedgtv.fingerprints import fingerprint_options
 from fedgtv.models.base import Model
-from fedgtv.models.choice import describe_model, model_for
+from fedgtv.models.choice import model_for
 from fedgtv.options import Options, Plan
 from fedgtv.pipeline.main import coordinate
 from fedgtv.results import Results
@@ -59,9 +59,7 @@ def _train(federation: Federation, plan: Plan, scenario: Scenario | None) -> Fin
     results = coordinate(federation, plan)
     results.summary["notes"] += federation.losses
     model = plan.model or model_for(results.schema, results.summary["ridge"])
-    if scenario and describe_model(model) is None:
-        results.summary["scenario_folder"] = str(scenario.folder)
-    return results, model, options | ({"data": scenario.data} if scenario and scenario.data else {})
+    return results, model, options | (scenario.sources() if scenario else {})
 
 
 def _asks_for_more(options: Options, finished: Finished) -> bool:

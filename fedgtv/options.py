@@ -1,5 +1,6 @@
 """The options of a run, checked and turned into objects."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from numbers import Real
@@ -9,7 +10,7 @@ from fedgtv import checks, plugins
 from fedgtv.clustering.estimator import FairSpectralClustering, check_options
 from fedgtv.conditions import Conditions
 from fedgtv.conditions.settings import refuse_idle_settings
-from fedgtv.errors import InputError, unknown
+from fedgtv.errors import FedGTVWarning, InputError, unknown
 from fedgtv.graphs.base import GraphRule, Representation
 from fedgtv.graphs.choice import RULES, as_representation, as_rule
 from fedgtv.graphs.learned import Learned
@@ -124,6 +125,11 @@ class Plan:
             )
         if clustering is not None:
             check_options(clustering)
+            if clustering.n_clusters not in (self.n_clusters, FairSpectralClustering().n_clusters):
+                message = (
+                    f"the run's n_clusters replaces the clustering's; set n_clusters={clustering.n_clusters}"
+                )
+                warnings.warn(f"{message} on the run to use it", FedGTVWarning, stacklevel=2)
         self.clustering = clustering
 
     def _plan_graph(self) -> None:

@@ -16,6 +16,8 @@ def resolve(kind: str, spec: Any, built_in: Mapping[str, Any]) -> Any:
         if "name" not in settings:
             raise InputError(f"the {kind} table needs a `name`, such as {next(iter(built_in))!r}")
         return construct(kind, _look_up(kind, str(settings.pop("name")), built_in), settings)
+    if isinstance(spec, list | tuple) and any(isinstance(item, str) for item in spec):
+        raise InputError(f"a run takes one {kind}, not a list; a sweep compares several")
     found = _look_up(kind, spec, built_in) if isinstance(spec, str) else spec
     return construct(kind, found, {}) if isinstance(found, type) else found
 
@@ -27,6 +29,9 @@ def construct(kind: str, factory: Any, settings: Mapping[str, Any]) -> Any:
             raise InputError(f"this {kind} is a ready object and takes no settings")
         return factory
     signature = inspect.signature(factory)
+    # Scenario files put their keys in lower case.
+    spelt = {name.casefold(): name for name in signature.parameters} | {n: n for n in signature.parameters}
+    settings = {spelt.get(key, key): value for key, value in settings.items()}
     if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
         for key in settings.keys() - signature.parameters.keys():
             raise unknown(f"{kind} setting", key, signature.parameters)

@@ -137,8 +137,9 @@ class Run:
 
 
 def _array_features(frame: pd.DataFrame, client: str, encoding: Encoding) -> Array:
-    """A run on arrays knows no column names, so every other column is a feature, in order."""
-    names, width = [name for name in frame if name != client], math.prod(encoding.feature_shape)
+    """Where a run on arrays knows no column names, every other column is a feature, in order."""
+    names = [find_column(frame, name) for name in encoding.array_columns or ()]
+    names, width = names or [name for name in frame if name != client], math.prod(encoding.feature_shape)
     if len(names) != width:
         raise InputError(f"this run needs {width} feature columns besides {client!r}, not {len(names)}")
     return np.column_stack([to_numbers(frame[name], frame.attrs.get("decimal")) for name in names]).reshape(

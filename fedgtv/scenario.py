@@ -1,6 +1,7 @@
 """Scenario files: the options of `simulate` at the top level, and a `[data]` table."""
 
 import dataclasses
+import re
 import sys
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,6 +20,8 @@ from fedgtv.options import Options
 GENERATORS = {name: getattr(datasets, name) for name in ("clustered_regression", "rotated_digits")}
 OPTIONS = [option.name for option in dataclasses.fields(Options)]
 LARGEST_FILE = 10_000_000
+BY_COLUMN = ("ranges", "categories")  # tables whose keys are the user's column names
+TOML_HINT = "write numbers as 0.25, true in lower case, text in straight quotes, and paths with / for \\"
 Table = dict[str, Any]
 
 
@@ -43,9 +46,9 @@ class Scenario:
             if not equals:
                 raise InputError(f"write a change as key=value, not {change!r}")
             options = changed(options, key, _parsed(text.strip()))
-        for key in options.keys() - {"data", *OPTIONS}:
-            raise unknown("scenario key", key, ["data", *OPTIONS])
-        folder = folder.resolve()
+        for key in options.keys() - {"data", "folder", *OPTIONS}:
+            raise unknown("scenario key", key, ["data", "folder", *OPTIONS])
+        folder = (folder / str(options.pop("folder", "."))).resolve()
         options = {key: _with_full_paths(value, folder) for key, value in options.items()}
         data = options.pop("data", None)
         return cls(options, {"name": data} if isinstance(data, str) else data, folder)
@@ -68,6 +71,12 @@ class Scenario:
             raise InputError(f"{self.data['name']} gave a {type(data).__name__}, not a FederatedData")
         return data
 
+    def sources(self) -> Table:
+        """The keys that a copy of the options needs in order to run from another folder."""
+        names_modules = _names_a_module([self.options, (self.data or {}).get("name")])
+        table = {"folder": str(self.folder) if names_modules else None, "data": self.data}
+        return {key: value for key, value in table.items() if value}
+
     @contextmanager
     def importing(self) -> Iterator[None]:
         """Let modules beside the scenario be imported, in place of another scenario's namesakes."""
@@ -81,11 +90,17 @@ class Scenario:
             yield
         finally:
             sys.path.remove(str(self.folder))
-            beside = {path.stem for path in self.folder.iterdir()} - {"fedgtv"}
+            beside = {path.stem for path in self.folder.glob("*")} - {"fedgtv"}
             _imported.update(name for name in sys.modules.keys() - before if name.split(".")[0] in beside)
 
 
 _imported: set[str] = set()
+
+
+def _names_a_module(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_names_a_module, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and re.fullmatch(r"[\w.]+:[\w.]+", value) is not None
 
 
 def _data_settings(name: Any) -> list[str]:
@@ -105,7 +120,7 @@ def read_toml(path: Path) -> Table:
     try:
         return _with_plain_keys(tomllib.loads(read_text(path, notes=[])))
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from None
+        raise InputError(f"{path} is not valid TOML: {error}; {TOML_HINT}") from None
 
 
 def changed(table: Mapping[str, Any], key: str, value: Any) -> Table:
@@ -113,14 +128,16 @@ def changed(table: Mapping[str, Any], key: str, value: Any) -> Table:
     first, _, rest = key.partition(".")
     first = _plain(first)
     if not rest:
-        return {**table, first: value}
+        return {**table, first: value if first in BY_COLUMN else _with_plain_keys(value)}
+    if first in BY_COLUMN:
+        return {**table, first: {**table.get(first, {}), rest: value}}
     inner = table.get(first, {"name": "learned"} if first == "graph" else {})
     return {**table, first: changed(inner if isinstance(inner, Mapping) else {"name": inner}, rest, value)}
 
 
 def _parsed(text: str) -> Any:
     try:
-        return _with_plain_keys(tomllib.loads(f"value = {text}"))["value"]
+        return tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         pass
     try:
@@ -141,7 +158,8 @@ def _with_plain_keys(value: Any) -> Any:
     keys = list(map(_plain, value))
     if repeated := [key for key in keys if keys.count(key) > 1]:
         raise InputError(f"the key {repeated[0]!r} is given twice, in different spellings")
-    return dict(zip(keys, map(_with_plain_keys, value.values()), strict=True))
+    pairs = zip(keys, value.values(), strict=True)
+    return {key: inner if key in BY_COLUMN else _with_plain_keys(inner) for key, inner in pairs}
 
 
 def _with_full_paths(value: Any, folder: Path) -> Any:
@@ -149,6 +167,10 @@ def _with_full_paths(value: Any, folder: Path) -> Any:
         return value
     table = {key: _with_full_paths(setting, folder) for key, setting in value.items()}
     if isinstance(path := table.get("path"), str | list):
+        if re.search("[\b\t\n\f\r]", "".join(map(str, path))):
+            raise InputError(
+                f"the path {path!r} has a backslash that TOML took for an escape; write / for \\"
+            )
         paths = [
             str(folder / Path(str(one)).expanduser()) for one in ([path] if isinstance(path, str) else path)
         ]

@@ -21,6 +21,7 @@ from fedgtv.federation.rounds import Rounds
         ({"model": "logistic"}, "regression"),
         ({"model": {"name": "linear", "rigde": 1}}, "did you mean 'ridge'"),
         ({"model": "nowhere:Model"}, "cannot load the model"),
+        ({"penalty": ["l1", "l2"]}, "one penalty"),
         ({"penalty": "l3"}, "unknown penalty"),
         ({"solver": "sgd"}, "unknown solver"),
         ({"graph": "leraned"}, "did you mean 'learned'"),
@@ -51,3 +52,8 @@ def test_a_bad_option_is_named(options, message, monkeypatch):
 def test_data_of_another_kind_is_refused():
     with pytest.raises(fedgtv.InputError, match="must be a FederatedData"):
         fedgtv.simulate([np.ones((2, 2))])
+
+
+def test_a_count_of_clusters_that_the_run_replaces_gets_a_warning():
+    with pytest.warns(fedgtv.FedGTVWarning, match="set n_clusters=4"):
+        fedgtv.simulate(clustered_regression(6, 2, 2, 5), graph="knn", alpha=1, clustering={"n_clusters": 4})

@@ -42,7 +42,8 @@ def test_ways_of_saving_give_the_same_scenario(tmp_path, content):
         (TINY + "n_row = 3", "did you mean 'n_rows'"),
         (TINY + "penalty = 'l2'", "'penalty' .* above"),
         (CLEAN + "featurs = ['a']", "did you mean 'features'"),
-        ("alpha = 0,5", "line 1"),
+        ("alpha = 0,5", "line 1.* as 0.25"),
+        ('[data]\npath = "C:\\temp\\t.csv"', "backslash"),
         ("alpha = 1\nAlpha = 2", "twice"),
         ("alpha = 1", r"\[data\]"),
         (CLEAN, "größe.csv"),
@@ -68,3 +69,23 @@ def test_modules_are_found_beside_each_scenario_even_under_one_name(tmp_path):
         )
         run = run_scenario(Scenario.read(written(folder, 'graph = "mine:graph"\n' + TINY)))
         assert np.unique([w for *_, w in run.graph.edges(data="weight")]) == [weight]
+
+
+def test_a_run_folders_scenario_finds_the_users_modules_again(tmp_path):
+    (tmp_path / "rules.py").write_text(
+        "from fedgtv.graphs import Nearest\ndef nearest(K):\n    return Nearest(K)\n"
+    )
+    scenario = Scenario.read(
+        written(tmp_path, 'graph = {name = "rules:nearest", K = 1}\n' + TINY), ["graph.K=2"]
+    )
+    first = run_scenario(scenario, tmp_path / "runs/a")
+    again = run_scenario(Scenario.read(tmp_path / "runs/a/scenario.toml"))
+    assert min(degree for _, degree in first.graph.degree) >= 2
+    np.testing.assert_array_equal(again.parameters, first.parameters)
+
+
+def test_column_names_as_keys_stay_as_typed(tmp_path):
+    path = written(tmp_path, '[Privacy]\nRanges = {"Age in-years" = [0, 9]}')
+    scenario = Scenario.read(path, ["privacy.ranges.Net.Pay=[1, 2]", 'privacy.categories={Kind=["a", "b"]}'])
+    expected = {"ranges": {"Age in-years": [0, 9], "Net.Pay": [1, 2]}, "categories": {"Kind": ["a", "b"]}}
+    assert scenario.options == {"privacy": expected}

@@ -47,7 +47,9 @@ def run(
         raise InputError("--resume needs --out, the folder to resume from")
     table: dict[str, Any] = DEMO
     folder = Path.cwd()
-    if source is not None and source.suffix.lower() == ".toml":
+    if source is not None and (source / "scenario.toml").is_file() and target is None:
+        raise InputError(f"{source} is a folder; to run its scenario, give {source / 'scenario.toml'}")
+    if source is not None and ".toml" in map(str.lower, source.suffixes):
         table, folder = read_toml(source), source.parent
     elif source is not None:
         table = {"data": {"path": str(source), "test_share": TEST_SHARE}}

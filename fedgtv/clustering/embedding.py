@@ -9,7 +9,7 @@ import numpy as np
 
 from fedgtv.checks import number, whole
 from fedgtv.clustering.affinity import Affinity, as_affinity
-from fedgtv.clustering.groups import Groups, encode_groups
+from fedgtv.clustering.groups import Groups, encode_groups, in_node_order
 from fedgtv.clustering.limits import require_dimensions
 from fedgtv.clustering.problem import FairProblem, Settings, Solution
 from fedgtv.clustering.solvers import admm, arpack, block, dense
@@ -65,7 +65,8 @@ def fair_embedding(
     whole("n_components", n_components)
     settings = solver_settings(solver, tol, max_iter, device, random_state)
     affinity = as_affinity(W)
-    embedding = embed(affinity, encode_groups(groups, len(affinity.degrees)), n_components, solver, settings)
+    coded = encode_groups(in_node_order(groups, W), len(affinity.degrees))
+    embedding = embed(affinity, coded, n_components, solver, settings)
     for note in embedding.notes:
         warnings.warn(note, FedGTVWarning, stacklevel=2)
     return embedding.H

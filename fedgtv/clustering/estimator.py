@@ -11,7 +11,7 @@ from sklearn.base import BaseEstimator, ClusterMixin
 from fedgtv.checks import number, whole
 from fedgtv.clustering.affinity import Affinity, as_affinity, feature_rows, neighbor_affinity, rbf_affinity
 from fedgtv.clustering.embedding import embed, solver_settings
-from fedgtv.clustering.groups import encode_groups
+from fedgtv.clustering.groups import encode_groups, in_node_order
 from fedgtv.clustering.limits import require_dimensions
 from fedgtv.clustering.links import read_links
 from fedgtv.clustering.problem import Settings
@@ -91,10 +91,12 @@ class FairSpectralClustering(ClusterMixin, BaseEstimator):
         """Cluster X. `y` is ignored, as by every scikit-learn clusterer.
 
         `sensitive_features` is (n,), (n, a) for the intersections of a attributes, or None for plain
-        spectral clustering; it follows the order of the rows, or of a graph's nodes.
+        spectral clustering; it follows the order of the rows or nodes, unless it is keyed by a graph's nodes.
         Links are pairs of row numbers, or of a graph's nodes. They outrank balance.
         """
         self.fit_quietly(X, sensitive_features, must_link, cannot_link)
+        if y is not None and sensitive_features is None:
+            self.notes_.append("y is ignored; for fair clusters, pass the groups as sensitive_features")
         for note in self.notes_:
             warnings.warn(note, FedGTVWarning, stacklevel=2)
         return self
@@ -106,7 +108,7 @@ class FairSpectralClustering(ClusterMixin, BaseEstimator):
         settings, k = check_options(self), self.n_clusters
         data = as_affinity(X) if self.affinity == "precomputed" else feature_rows(X)
         n, self.n_features_in_ = data.weights.shape if isinstance(data, Affinity) else data.shape
-        groups = encode_groups(attributes, n)
+        groups = encode_groups(in_node_order(attributes, X), n)
         require_dimensions(k, n, len(groups.names))
         names = names or (list(X) if isinstance(X, nx.Graph) else range(n))
         links = read_links(must_link, cannot_link, names, k)

@@ -1,12 +1,14 @@
 """Sensitive attributes as one group code per node."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import networkx as nx
 import numpy as np
 import pandas as pd
 
-from fedgtv.errors import InputError
+from fedgtv.errors import InputError, some
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,21 @@ class Groups:
         """The (k, h) counts of each group in each cluster."""
         h = len(self.names)
         return np.bincount(labels * h + self.codes, minlength=k * h).reshape(k, h)
+
+
+def in_node_order(attributes: Any, graph: Any) -> Any:
+    """For a networkx graph, line up groups that are keyed by node: a dict, or a pandas object's index."""
+    if not isinstance(graph, nx.Graph):
+        return attributes
+    if isinstance(attributes, Mapping) and any(node in attributes for node in graph):
+        attributes = pd.Series(attributes)
+    if not isinstance(attributes, pd.Series | pd.DataFrame):
+        return attributes
+    positions = {node: position for position, node in enumerate(attributes.index)}
+    absent = [node for node in graph if node not in positions]
+    if absent and not attributes.index.equals(pd.RangeIndex(len(graph))):
+        raise InputError(f"groups are matched to a graph's nodes by their index, which lacks {some(absent)}")
+    return attributes if absent else attributes.iloc[[positions[node] for node in graph]]
 
 
 def encode_groups(attributes: Any, n: int) -> Groups:

@@ -32,6 +32,7 @@ class Encoding:
     client_column: str | None = None
     notation: Notation = field(default_factory=Notation)
     notes: list[str] = field(default_factory=list)
+    array_columns: list[str] | None = None
 
     @classmethod
     def from_summaries(cls, summaries: Iterable[Summary], task: str | None = None) -> "Encoding":
@@ -48,7 +49,9 @@ class Encoding:
         notes: list[str] = []
         if _agreed("kind of data", ("table" if table else "arrays" for table in tables)) == "arrays":
             shape = _agreed("shape of a row", (tuple(summary["feature_shape"]) for summary in summaries))
-            return cls(fit_target(targets, None, task or stated, notes), shape, notes=notes)
+            names = _agreed("columns", (tuple(s["array_columns"]) for s in summaries if s["array_columns"]))
+            target = fit_target(targets, None, task or stated, notes)
+            return cls(target, shape, notes=notes, array_columns=names and list(names))
         _agreed("target", (name_key(table["target"]) for table in tables))
         target = fit_target(targets, tables[0]["target"], task or stated, notes)
         columns = fit_features(tables, sum(summary["rows"] for summary in summaries), notes)
@@ -92,6 +95,8 @@ class Encoding:
             )
             raw = [frame[find_column(frame, column.name)] for column in self.columns]
             return self._join(map(self._read, self.columns, raw), len(frame))
+        if self.array_columns and isinstance(X, pd.DataFrame):
+            X = X[[find_column(X, name) for name in self.array_columns]]
         X = as_features(X, "X")
         if X.ndim == 1 and self.feature_shape == (1,):
             X = X[:, None]
@@ -147,6 +152,7 @@ class Encoding:
             stored["client_column"],
             _notation(stored["notation"]),
             list(stored["notes"]),
+            stored["array_columns"],
         )
 
     def _join(self, values: Iterable[Array], n_rows: int) -> Array:

@@ -16,7 +16,15 @@ from fedgtv.data.columns import Layout, Notation
 from fedgtv.data.encoding import Encoding
 from fedgtv.data.ids import id_hashes
 from fedgtv.data.rows import Rows
-from fedgtv.data.stacking import ids_of, in_client_order, per_client, stack, stack_test, unpack_dataset
+from fedgtv.data.stacking import (
+    column_names,
+    ids_of,
+    in_client_order,
+    per_client,
+    stack,
+    stack_test,
+    unpack_dataset,
+)
 from fedgtv.data.summaries import summarise
 from fedgtv.data.tables import Attributes, Names, Table, as_list
 from fedgtv.data.targets import check_task
@@ -41,6 +49,8 @@ class FederatedData:
     task: str | None = None
     layout: Layout | None = None
     notes: list[str] = field(default_factory=list)
+    array_columns: list[str] | None = None
+    """The names that arrays had as DataFrames."""
 
     @classmethod
     def from_arrays(
@@ -61,7 +71,7 @@ class FederatedData:
         """
         check_task(task)
         ids = ids_of(Xs)
-        train = stack(Xs, ys, ids)
+        train, names = stack(Xs, ys, ids), column_names(Xs)
         if attributes is not None:
             attributes = pd.DataFrame(attributes)
             positions = pd.Series(range(len(attributes)), attributes.index)
@@ -71,12 +81,13 @@ class FederatedData:
         return cls(
             ids,
             train,
-            stack_test(test, ids, train),
+            stack_test(test, ids, train, names),
             per_client(groups, ids, "groups"),
             per_client(true_clusters, ids, "true_clusters"),
             per_client(true_parameters, ids, "true_parameters", ndim=2),
             attributes,
             task,
+            array_columns=names,
         )
 
     @classmethod
@@ -224,7 +235,7 @@ class FederatedData:
 
     def summary(self) -> dict[str, Any]:
         """What a node releases for `Encoding.from_summaries`: counts, moments, categories and labels."""
-        return summarise(self.train, self.layout, self.task)
+        return summarise(self.train, self.layout, self.task) | {"array_columns": self.array_columns}
 
     def encode(self, encoding: Encoding) -> tuple[Rows, Rows | None]:
         """(training rows, test rows) in the model's units. A label unseen in training has index -1."""

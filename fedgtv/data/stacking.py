@@ -131,6 +131,14 @@ def stack(Xs: Any, ys: Any, ids: list[Any], *, test: bool = False) -> Rows:
     return rows
 
 
+def column_names(Xs: Any) -> list[str] | None:
+    """The columns of the first client that has its rows in a DataFrame with named columns."""
+    given = Xs.values() if isinstance(Xs, Mapping) else Xs if isinstance(Xs, list | tuple) else ()
+    frame = next((X for X in given if isinstance(X, pd.DataFrame) and len(X)), None)
+    named = frame is not None and frame.columns.is_unique and all(isinstance(name, str) for name in frame)
+    return list(frame) if frame is not None and named else None
+
+
 def first_not_finite(values: Array) -> int | None:
     if values.dtype.kind != "f" or values.size == 0 or np.isfinite([values.min(), values.max()]).all():
         return None
@@ -167,7 +175,7 @@ def _concatenate(Xs: Iterable[Any], ys: Iterable[Any], ids: list[Any], prefix: s
     return Rows(np.concatenate(features), np.concatenate(targets), np.array(counts))
 
 
-def stack_test(test: Any, ids: list[Any], train: Rows) -> Rows | None:
+def stack_test(test: Any, ids: list[Any], train: Rows, names: list[str] | None) -> Rows | None:
     """Test rows from `(Xs, ys)`, or from a dict of `(X, y)` by client id."""
     if test is None:
         return None
@@ -176,6 +184,8 @@ def stack_test(test: Any, ids: list[Any], train: Rows) -> Rows | None:
         raise InputError("test must be (Xs, ys), or a dict from client id to (X, y)")
     if isinstance(test, Mapping):
         test = [{name: pair[side] for name, pair in test.items()} for side in (0, 1)]
+    if names and (theirs := column_names(test[0])) and theirs != names:
+        raise InputError(f"test rows have the columns {some(theirs)}, but training rows {some(names)}")
     rows = stack(test[0], test[1], ids, test=True)
     if len(rows.y) == 0:
         return None

@@ -60,6 +60,8 @@ class Table:
         return column
 
     def find_all(self, names: Names | None) -> list[str]:
+        if isinstance(names, str) and names not in self.frame:
+            names = [name.strip() for name in names.split(",")]
         return list(dict.fromkeys(find_column(self.frame, name) for name in as_list(names)))
 
     def per_client(self, column: pd.Series) -> pd.Series:

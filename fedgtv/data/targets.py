@@ -9,6 +9,7 @@ import pandas as pd
 
 from fedgtv.arrays import Array
 from fedgtv.data.cells import NO_VALUE
+from fedgtv.data.features import match_labels
 from fedgtv.data.ids import look_alikes
 from fedgtv.data.limits import MAX_CLASSES
 from fedgtv.data.summaries import Summary, pool_moments
@@ -41,6 +42,8 @@ class Target:
                 else y.astype(np.float64)
             )
         codes, labels = pd.factorize(y)
+        if isinstance(self.classes[0], str):
+            return match_labels(list(map(str, labels)), self.classes).astype(np.int64)[codes]
         index = {label: position for position, label in enumerate(self.classes)}
         return np.array([index.get(label, -1) for label in labels.tolist()], dtype=np.int64)[codes]
 
@@ -67,7 +70,8 @@ def fit_target(parts: Sequence[Summary], name: str | None, task: str | None, not
     if task is None:
         task = _infer_task(kinds, labels, sum(part["count"] for part in parts))
         if labels is not None and kinds <= {"integer", "real"}:
-            notes.append(f"Inferred {task}: {title} has {len(labels):,} whole values. Set task to change it.")
+            found = f"{title} has {len(labels):,} whole values"
+            notes.append(f"Inferred {task}: {found}. Set task where the data are read to change it.")
     if task == "regression":
         if "text" in kinds:
             raise InputError(
@@ -76,7 +80,8 @@ def fit_target(parts: Sequence[Summary], name: str | None, task: str | None, not
         return Target(name) if name is None else Target(name, None, *pool_moments(parts))
     if labels is None:
         raise InputError(
-            f"classification needs class labels, but {title} has fractions or over {MAX_CLASSES:,} values"
+            f"classification needs class labels, but {title} has fractions or over {MAX_CLASSES:,} values; "
+            "for regression, choose a model for it (Torch needs loss='mse')"
         )
     if len(labels) < 2:
         raise InputError(

@@ -14,6 +14,7 @@ from fedgtv.graphs.matrices import quality
 from fedgtv.pipeline.scoring import judged_rows
 from fedgtv.pipeline.selection import Selection
 from fedgtv.pipeline.vetting import verdict
+from fedgtv.privacy import Privacy
 from fedgtv.solvers.choice import solver_name
 
 
@@ -44,10 +45,18 @@ def summarise(trainer: Trainer, selection: Selection, solution: Solution) -> dic
             *roster.notes,
             *trainer.encoding.notes,
             *selection.notes,
+            *([_privacy_note(privacy)] if (privacy := trainer.plan.privacy) else []),
             *verdict(trainer, selection.graph),
             *_warn(trainer, selection, solution),
         ],
     }
+
+
+def _privacy_note(privacy: Privacy) -> str:
+    return (
+        f"Differentially private within epsilon {privacy.epsilon:g} and delta {privacy.delta:g}. "
+        "The scores carry noise too, and with few rows can fall outside their range."
+    )
 
 
 def _warn(trainer: Trainer, selection: Selection, solution: Solution) -> list[str]:

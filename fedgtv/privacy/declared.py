@@ -18,7 +18,7 @@ def declared_encoding(data: FederatedData, privacy: Privacy, model_task: str | N
     if layout is None:
         if privacy.ranges or privacy.categories:
             raise InputError("ranges and categories are for tables; arrays are used as given")
-        return Encoding(target, data.train.X.shape[1:])
+        return Encoding(target, data.train.X.shape[1:], array_columns=data.array_columns)
     columns = [_feature(column, privacy) for column in sorted(layout.columns, key=lambda column: column.name)]
     numbers = [column.name for column in columns if isinstance(column, Numeric)]
     _refuse_others("column of numbers", privacy.ranges, numbers + [layout.target] * (not privacy.classes))
@@ -44,6 +44,8 @@ def _target(data: FederatedData, privacy: Privacy, model_task: str | None) -> Ta
 
 def _feature(column: Column, privacy: Privacy) -> Numeric | Categorical:
     if column.kind != "category":
+        if column.name in privacy.categories:
+            raise InputError(f"the column {column.name!r} holds numbers; list it in the data's `categorical`")
         return Numeric(column.name, column.kind, *_standardising(column.name, privacy))
     labels = sorted(map(str, _declared(column.name, "categories", privacy.categories)))
     return Categorical(column.name, column.kind, labels, [1 / len(labels)] * len(labels))

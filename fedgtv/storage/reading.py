@@ -36,7 +36,7 @@ def read_run(folder: Path, model: Any, trust: bool) -> tuple[Results, Model, dic
         raise InputError(f"the run in {folder} is damaged: {error}") from error
     if model is not None:
         return results, as_model(model), scenario
-    return results, _stored_model(folder, stored["model"], results.summary, trust), scenario
+    return results, _stored_model(folder, stored["model"], scenario, trust), scenario
 
 
 def _results(folder: Path, stored: dict[str, Any]) -> Results:
@@ -74,7 +74,7 @@ def _hashable(value: Any) -> Any:
 
 
 def _stored_model(
-    folder: Path, description: dict[str, Any] | None, summary: dict[str, Any], trust: bool
+    folder: Path, description: dict[str, Any] | None, scenario: dict[str, Any], trust: bool
 ) -> Model:
     # Anything with a colon could name a module to import.
     if description is not None and (trust or ":" not in "".join(map(str, description.values()))):
@@ -86,7 +86,7 @@ def _stored_model(
         )
     if not (folder / "model.pickle").is_file():
         raise InputError(f"the model of the run in {folder} could not be saved; pass it in as model=")
-    modules = Path(summary.get("scenario_folder", folder))
+    modules = Path(scenario.get("folder", folder))
     try:
         with Scenario({}, None, modules if modules.is_dir() else folder).importing():
             return pickle.loads((folder / "model.pickle").read_bytes())

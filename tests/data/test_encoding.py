@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from sklearn.preprocessing import StandardScaler
 
 from fedgtv.data import Encoding, FederatedData
+from fedgtv.data.targets import Target
 from fedgtv.errors import FedGTVWarning, InputError
 
 RNG = np.random.default_rng(0)
@@ -126,3 +127,11 @@ def test_arrays_pass_as_given():
 def test_nodes_that_disagree_are_refused(other, task, message):
     with pytest.raises(InputError, match=message):
         fit(DATA, FederatedData.from_frame(other, "c", "y"), task=task)
+
+
+def test_a_label_in_another_letter_case_is_its_class():
+    assert Target(None, ["Sick", "Well"]).encode(np.array(["well", "Sick", "other"], object)).tolist() == [
+        1,
+        0,
+        -1,
+    ]

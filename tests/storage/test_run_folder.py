@@ -119,3 +119,15 @@ def test_the_resolved_scenario_repeats_the_run(tmp_path):
     assert_array_equal(
         run_scenario(Scenario.read(tmp_path / "first/scenario.toml")).parameters, run.parameters
     )
+
+
+def test_frames_given_as_arrays_are_read_by_their_column_names(tmp_path):
+    random = np.random.default_rng(0)
+    Xs = [pd.DataFrame(random.normal(size=(6, 3)), columns=["a", "b", "c"]) for _ in range(3)]
+    ys = [X["a"] - 2 * X["c"] for X in Xs]
+    fedgtv.simulate(fedgtv.FederatedData.from_arrays(Xs, ys), graph="knn", alpha=1, out=tmp_path)
+    run, turned = fedgtv.load_run(tmp_path), [X[["c", "b", "a"]] for X in Xs]
+    assert_allclose(run.predict(0, turned[0]), ys[0], atol=1e-4)
+    assert_allclose(run.predict_table(turned[0].assign(client=0)), ys[0], atol=1e-4)
+    with pytest.raises(fedgtv.InputError, match="test rows have the columns"):
+        fedgtv.FederatedData.from_arrays(Xs, ys, test=(turned, ys))

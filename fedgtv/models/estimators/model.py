@@ -77,6 +77,8 @@ class EstimatorLearner(Learner):
     def estimator_of(self, client: Any) -> BaseEstimator:
         """The client's unfitted estimator, seeded unless the user has seeded it."""
         given = self.model.estimator
+        if callable(given) and client is None:
+            raise InputError("this model picks an estimator by the client's id, so pass client_id")
         estimator = given(client) if callable(given) else given
         if _task_of(estimator) != self.schema.task:
             raise InputError(
