@@ -37,7 +37,7 @@ def _table(settings: Mapping[Any, Any]) -> dict[str, Any]:
 def describe_value(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
-    if isinstance(value, str | int | float):
+    if isinstance(value, str | int | float | None):
         return value
     if isinstance(value, PurePath):
         return str(value)

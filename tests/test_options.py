@@ -40,7 +40,6 @@ from fedgtv.federation.rounds import Rounds
         ({"baselines": ["locl"]}, "did you mean 'local'"),
         ({"resume": True}, "needs `out`"),
     ],
-    ids=str,
 )
 def test_a_bad_option_is_named(options, message, monkeypatch):
     monkeypatch.delattr(Rounds, "run")
