@@ -16,7 +16,7 @@ from fedgtv.data import Encoding
 from fedgtv.data.cells import to_numbers
 from fedgtv.data.files import find_column
 from fedgtv.data.ids import id_texts, number_ids
-from fedgtv.errors import InputError, unknown
+from fedgtv.errors import InputError, some
 from fedgtv.graphs.matrices import to_networkx
 from fedgtv.models.base import Learner, Model
 from fedgtv.newcomers import Newcomer, join
@@ -125,7 +125,10 @@ class Run:
 
     def _position(self, client_id: Any) -> int:
         if (position := self._positions.get(id_texts([client_id])[0])) is None:
-            raise unknown("client", client_id, list(self._positions)[:1000])
+            known = f"this run's ids, as typed, are {some(self.client_ids)}"
+            raise InputError(
+                f"unknown client {str(client_id)!r}; {known}; Run.join gives a new client a model"
+            )
         return position
 
     def _predictor(self, client_id: Any) -> Predictor:

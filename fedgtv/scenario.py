@@ -47,6 +47,10 @@ class Scenario:
                 raise InputError(f"write a change as key=value, not {change!r}")
             options = changed(options, key, _parsed(text.strip()))
         for key in options.keys() - {"data", "folder", *OPTIONS}:
+            if key in _data_settings(None):
+                raise InputError(
+                    f"{key!r} is a setting of the data: write data.{key}, or put it under [data]"
+                )
             raise unknown("scenario key", key, ["data", "folder", *OPTIONS])
         folder = (folder / str(options.pop("folder", "."))).resolve()
         options = {key: _with_full_paths(value, folder) for key, value in options.items()}

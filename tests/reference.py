@@ -71,7 +71,7 @@ def cvxpy_solution(problem, alpha, loss, penalty, ridge=0.0, classes=1):
     phi = {"squared": cp.sum_squares, "l2": cp.norm2, "l1": cp.norm1}[penalty]
     for i, j in zip(*np.nonzero(np.triu(problem.A)), strict=True):
         objective += alpha * problem.A[i, j] * phi(W[i] - W[j])
-    cp.Problem(cp.Minimize(objective)).solve(cp.CLARABEL, tol_gap_abs=1e-9, tol_gap_rel=1e-9)
+    cp.Problem(cp.Minimize(objective)).solve(cp.SCS, eps=1e-9)
     return W.value
 
 

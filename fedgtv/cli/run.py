@@ -21,24 +21,31 @@ def run(
     client: Annotated[str | None, Option(help="The column that names each row's client.")] = None,
     target: Annotated[str | None, Option(help="The column to predict.")] = None,
     features: Annotated[
-        str | None, Option(help="Columns to predict from, as a,b,c. [default: all usable]")
+        str | None, Option(help="Columns to predict from, as a,b,c. Default: all usable.")
     ] = None,
     group: Annotated[str | None, Option(help="The column of the clients' groups, for fair clusters.")] = None,
     task: Annotated[
-        str | None, Option(help="regression or classification. [default: from the target]")
+        str | None, Option(help="regression or classification. Default: from the target.")
     ] = None,
     test_share: Annotated[
         float | None,
-        Option(help=f"The share of a table's rows to hold out for the scores. [default: {TEST_SHARE}]"),
+        Option(help=f"The share of a table's rows to hold out for the scores. Default: {TEST_SHARE}."),
     ] = None,
     time: Annotated[str | None, Option(help="Hold out each client's latest rows by this column.")] = None,
+    categorical: Annotated[str | None, Option(help="Columns whose numbers are codes, as a,b.")] = None,
+    missing: Annotated[list[str] | None, Option(help="A further mark of a missing cell; repeatable.")] = None,
+    encoding: Annotated[str | None, Option(help="The table's encoding. By default it is detected.")] = None,
     changes: Annotated[
         list[str] | None, Option("--set", help="Set an option, as alpha=0.1 or data.noise=0.5; repeatable.")
     ] = None,
-    out: Annotated[Path | None, Option(help="The run folder. [default: a new one under runs/]")] = None,
+    out: Annotated[Path | None, Option(help="The run folder. Default: a new one under runs/.")] = None,
     resume: Annotated[bool, Option("--resume", help="Go on from the checkpoints in --out.")] = False,
 ) -> None:
-    """Train on a scenario, a table or the demo, and save the run."""
+    """Train on SOURCE and save the run.
+
+    SOURCE is a scenario (.toml), or a table or folder of tables with --client and --target. Without it, the
+    demo runs. Any other setting of a table is --set data.NAME=VALUE.
+    """
     from fedgtv.cli.display import show_run
     from fedgtv.scenario import Scenario, changed, read_toml
     from fedgtv.simulation import run_scenario
@@ -55,7 +62,8 @@ def run(
         table = {"data": {"path": str(source), "test_share": TEST_SHARE}}
     names = features and [name.strip() for name in next(csv.reader([features], skipinitialspace=True))]
     columns = {"client": client, "target": target, "features": names, "group": group, "time": time}
-    for name, value in (columns | {"task": task, "test_share": test_share}).items():
+    reading = {"categorical": categorical, "missing": missing or None, "encoding": encoding}
+    for name, value in (columns | reading | {"task": task, "test_share": test_share}).items():
         if value is not None and source is None:
             raise InputError(f"--{name.replace('_', '-')} needs a table: fedgtv run table.csv ...")
         table = table if value is None else changed(table, f"data.{name}", value)

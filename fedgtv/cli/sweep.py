@@ -17,8 +17,8 @@ LISTED_ROWS = 40
 
 def sweep(
     study: Annotated[Path, Argument(help="A study file: a scenario with a [grid], seeds and methods.")],
-    out: Annotated[Path | None, Option(help="The study's folder. [default: a new one under runs/]")] = None,
-    workers: Annotated[int | None, Option(help="Processes to run cells in. [default: one per core]")] = None,
+    out: Annotated[Path | None, Option(help="The study's folder. Default: a new one under runs/.")] = None,
+    workers: Annotated[int | None, Option(help="Processes to run cells in. Default: one per core.")] = None,
     seeds: Annotated[int | None, Option(help="How many seeds, in place of the file's.")] = None,
     methods: Annotated[str | None, Option(help="Methods, as gtvmin,ifca, in place of the file's.")] = None,
     changes: Annotated[

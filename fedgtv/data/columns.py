@@ -13,6 +13,7 @@ from fedgtv.data.limits import MAX_CATEGORIES
 from fedgtv.errors import InputError
 
 MAX_UNASKED_CATEGORIES = 100
+FEWEST_NUMBERED = 100  # rows; fewer consecutive numbers may well be a feature
 _ID_NAME = re.compile(r"(.* )?id|index|row|unnamed: \d+")
 
 
@@ -73,7 +74,10 @@ def read_feature(
 def _looks_like_id(raw: pd.Series, values: Array) -> bool:
     if _ID_NAME.fullmatch(name_key(raw.name)):
         return bool(np.all(values == np.round(values)))
-    return _has_leading_zeros(cells.sample_of(raw))
+    counts_rows = (
+        len(values) >= FEWEST_NUMBERED and values[0] % 1 == 0 and np.all(np.diff(np.sort(values)) == 1)
+    )
+    return bool(counts_rows) or _has_leading_zeros(cells.sample_of(raw))
 
 
 def _numbers(raw: pd.Series, notation: Notation, advice: str) -> Array | None:

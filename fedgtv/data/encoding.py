@@ -93,6 +93,9 @@ class Encoding:
                 if isinstance(X, pd.DataFrame)
                 else self._as_frame(X, [column.name for column in self.columns])
             )
+            known = set(map(name_key, frame))
+            if absent := [column.name for column in self.columns if name_key(column.name) not in known]:
+                raise InputError(f"the rows lack {some(absent)}, which the model was trained on")
             raw = [frame[find_column(frame, column.name)] for column in self.columns]
             return self._join(map(self._read, self.columns, raw), len(frame))
         if self.array_columns and isinstance(X, pd.DataFrame):

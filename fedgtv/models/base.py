@@ -144,6 +144,10 @@ class Model(ABC):
     needs_moments = False
 
     @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    @property
     def task(self) -> str | None:
         """ "regression", "classification", or None where the target decides."""
         return None

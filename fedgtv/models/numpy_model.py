@@ -35,6 +35,10 @@ class NumpyModel(Model):
         check_task(self.task)
 
     @property
+    def name(self) -> str:
+        return type(self.code).__name__
+
+    @property
     def task(self) -> str | None:
         return getattr(self.code, "task", None)
 

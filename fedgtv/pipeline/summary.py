@@ -7,6 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from fedgtv.arrays import Array
+from fedgtv.data import Encoding
 from fedgtv.errors import FedGTVWarning, some
 from fedgtv.federation.rounds import Solution
 from fedgtv.federation.trainer import Trainer
@@ -28,7 +29,7 @@ def summarise(trainer: Trainer, selection: Selection, solution: Solution) -> dic
         "task": trainer.schema.task,
         "metric": "mean squared error" if trainer.schema.task == "regression" else "accuracy",
         "scored_on": judged_rows(trainer),
-        "model": type(trainer.model).__name__,
+        "model": trainer.model.name,
         "ridge": trainer.learner.ridge,
         "penalty": type(trainer.plan.penalty).__name__.lower(),
         "solver": solver_name(trainer.solver),
@@ -44,12 +45,25 @@ def summarise(trainer: Trainer, selection: Selection, solution: Solution) -> dic
         "notes": [
             *roster.notes,
             *trainer.encoding.notes,
+            *_columns_note(trainer.encoding),
             *selection.notes,
             *([_privacy_note(privacy)] if (privacy := trainer.plan.privacy) else []),
             *verdict(trainer, selection.graph),
             *_warn(trainer, selection, solution),
         ],
     }
+
+
+def _columns_note(encoding: Encoding) -> list[str]:
+    if encoding.columns is None:
+        return []
+    names, inputs = some(column.name for column in encoding.columns), encoding.feature_shape[0]
+    note = f"Predicts {encoding.target_name!r} from {names}, encoded as {inputs:,} input{'s' * (inputs > 1)}."
+    return [
+        note
+        if encoding.classes
+        else f"{note} Losses are for the standardised target, and scores in its units."
+    ]
 
 
 def _privacy_note(privacy: Privacy) -> str:

@@ -81,18 +81,23 @@ def embedding(results: Results, ax: Axes) -> None:
     drawn, clusters = sample(len(results.ids), DRAWN_CLIENTS), results.columns["cluster"]
     handles, labels = _cluster_key(clusters)
     shapes = np.zeros(len(clusters), int)
-    if "group" in results.columns and len(clusters) <= RASTER_FROM and len(labels) <= MOST_GROUPS:
+    points = results.arrays["coordinates"]
+    if not (width := np.ptp(points, axis=0).max()):
+        raise NothingToPlot("Every client has the same embedding, so there is nothing to tell them apart.")
+    # In a heap one group's marker would hide the others'.
+    apart = len(clusters) <= RASTER_FROM and len(np.unique((50 * points / width).round(), axis=0)) > 4 * len(
+        labels
+    )
+    if "group" in results.columns and apart and len(labels) <= MOST_GROUPS:
         shapes, names = _groups(results)
         handles += [Line2D([], [], color=GREY, marker=marker(i), linestyle="") for i in range(len(names))]
         labels += names
-    if not results.arrays["coordinates"].any():
-        raise NothingToPlot("Every client has the same embedding, so there is nothing to tell them apart.")
     for shape in np.unique(shapes[drawn]):
         some = drawn[shapes[drawn] == shape]
-        _dots(ax, results.arrays["coordinates"][some], clusters[some], len(drawn), marker(shape))
-    _count_heaps(ax, results.arrays["coordinates"], clusters)
-    ax.margins(0.12)
-    ax.set_aspect("equal", "datalim")
+        _dots(ax, points[some], clusters[some], len(drawn), marker(shape))
+    _count_heaps(ax, points, clusters)
+    across, up = (points.min(axis=0) + points.max(axis=0))[:, None] / 2 + 0.65 * width * np.array([-1, 1])
+    ax.set(xlim=across, ylim=up)
     ax.locator_params(nbins=5)
     tidy(ax, "first principal component", "second principal component")
     ax.legend(handles, labels, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small")

@@ -42,6 +42,7 @@ def test_a_table_runs_and_predicts_in_its_own_units(capsys, table):
     command = "run", "shops.csv", "--client", "shop", "--target", "sales", "--features", "x, other"
     code, out, _ = call(capsys, *command)
     assert code == 0 and "held-out mean squared error" in out and "runs/shops" in out
+    assert "Predicts 'sales' from 'x', 'other'" in out
     assert "runs/shops-2" in call(capsys, *command, "--set", "alpha=1", "--set", "graph=knn")[1]
     code, out, _ = call(capsys, "predict", "runs/shops", "shops.csv")
     answers = pd.read_csv(io.StringIO(out), keep_default_na=False)
@@ -65,6 +66,9 @@ def test_a_real_table(capsys, tmp_path, real_data):
         ("run shops.csv --client shop --target sales --set alpha=-1", "alpha"),
         ("run shops.csv --client shop --target sales --set alpha", "key=value"),
         ("run shops.csv --client shop --target sales --out shops.csv", "output folder"),
+        ("run shops.csv --client shop --target sales --set missing=k.A.", "write data.missing"),
+        ("run shops.csv --client shop --target sales --encoding klingon", "klingon"),
+        ("run shops.csv --client shop --target sales --categorical x,z", "unknown column 'z'"),
         ("run absent.toml", "no file absent.toml"),
         ("run --target sales", "needs a table"),
         ("run --resume", "needs --out"),

@@ -66,7 +66,7 @@ def test_a_stored_encoding_treats_new_rows_like_training_rows():
     assert encoding == fit(DATA)
     for rows in (FRAME.iloc[:, ::-1].astype(str).rename(columns=str.title), FRAME.iloc[:, 1:-1].to_numpy()):
         np.testing.assert_allclose(encoding.features(rows), expected_features(), atol=1e-5)
-    with pytest.raises(InputError, match="unknown column 'town'"):
+    with pytest.raises(InputError, match="lack 'town'"):
         encoding.features(FRAME.drop(columns="town"))
 
 

@@ -124,3 +124,11 @@ def test_the_users_frame_is_left_as_it_was():
 def test_a_rejection_names_its_cause(frame, options, message):
     with pytest.raises(InputError, match=message):
         split(frame, **options)
+
+
+def test_a_column_that_numbers_the_rows_is_left_out_whatever_its_name():
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame(
+        {"c": 1, "Nr": 1001 + random.permutation(120), "x": random.integers(120, size=120), "y": 0.5}
+    )
+    assert split(frame).layout.left_out == ("Nr",)

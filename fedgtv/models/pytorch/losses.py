@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -25,6 +26,7 @@ MOST_ROWS = 1024  # of one client, in one forward pass outside training
 STACKED_NUMBERS = 2**22  # parameters and activations of the clients in one stack; more would leave the cache
 FEWEST_STACKED = 4
 HEAVIEST_STACKED = 400_000  # numbers of one client; past this, a loop is as fast
+FEWEST_THREADED = 2_000_000  # numbers; below this threads gain little, and on busy cores they stall
 LARGEST_PARAMETER = 1e12
 STEP, PASSES = -2, -1  # columns of `private`
 
@@ -127,7 +129,8 @@ class TorchLosses(SteppedLosses):
         keys = sizes, (passes if learner.recipe else passes > 0)
         seeds = 2**52 * keyed_uniform(learner.schema.seed, "torch", self.shard.positions, round_number or 0)
         seed = torch.default_generator.manual_seed if learner.device.type == "cpu" else torch.manual_seed
-        with learner.own_randomness():
+        small = len(sizes) * learner.size + learner.numbers_per_row * sizes.sum() < FEWEST_THREADED
+        with learner.own_randomness(), _threads(1 if small else torch.get_num_threads()):
             for group in alike(np.flatnonzero(sizes), *keys):
                 learner.set_mode(training, one_row=sizes[group[0]] == 1)
                 numbers = learner.size + learner.numbers_per_row * min(int(sizes[group[0]]), MOST_ROWS)
@@ -174,3 +177,13 @@ def _in_parts(
     for first in range(0, count, MOST_ROWS):
         ranks = np.arange(first, min(first + MOST_ROWS, count))
         yield len(ranks) / count, take(data, np.add.outer(rows.offsets[clients], ranks))
+
+
+@contextmanager
+def _threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
