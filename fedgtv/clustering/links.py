@@ -50,7 +50,7 @@ def read_links(must_link: Any, cannot_link: Any, names: Sequence[Any], k: int) -
 
 
 def _pairs(option: str, pairs: Any, positions: dict[Any, int]) -> np.ndarray:
-    if isinstance(pairs, list | tuple) and any(isinstance(pair, str) for pair in pairs):
+    if isinstance(pairs, list | tuple) and any(isinstance(pair, str) and pair in positions for pair in pairs):
         raise InputError(f"{option} must be a list of pairs of nodes, such as [{tuple(pairs[:2])!r}]")
     try:
         found = [(positions[i], positions[j]) for i, j in (() if pairs is None else pairs)]
