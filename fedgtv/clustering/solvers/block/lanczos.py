@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import linalg
 
-from fedgtv.clustering.solvers.block.products import LANE, Products
+from fedgtv.clustering.solvers.block.products import LANE, Products, one_blas_thread
 from fedgtv.clustering.solvers.block.ritz import allowed_residual, orthonormalize
 
 SINGLE_DOWN_TO = 2e-6
@@ -75,7 +75,8 @@ def search(
         T[size : size + LANE, new] = coupling
         if size < min(next_check, most):
             continue
-        values, rotation = (part[..., ::-1] for part in linalg.eigh(T[:size, :size], driver="evd"))
+        with one_blas_thread():  # SciPy has its own BLAS, whose idle threads would spin against NumPy's
+            values, rotation = (part[..., ::-1] for part in linalg.eigh(T[:size, :size], driver="evd"))
         residuals = np.linalg.norm(coupling @ rotation[new], axis=0)
         worst, distinct = residuals[:wanted].max(), _residual_that_excludes_copies(values[:wanted])
         allowed = max(SINGLE_DOWN_TO, min(0.9 * allowed_residual(values[:wanted], tol), distinct))

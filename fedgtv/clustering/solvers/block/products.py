@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, cached_property, reduce
 from itertools import pairwise
 from operator import iadd
@@ -96,13 +96,17 @@ def _blas() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
 
 
+def one_blas_thread() -> AbstractContextManager[Any]:
+    return _blas().limit(limits=1)
+
+
 @contextmanager
 def open_products(problem: FairProblem, device: str | None) -> Iterator[Products]:
     """Use as many threads as BLAS is allowed. Beside sparse products BLAS gets one, as its idle ones spin."""
     if device is not None:
         _check_device(problem, device)
     threads = min((library["num_threads"] for library in _blas().info()), default=1)
-    limit = _blas().limit(limits=1) if sparse.issparse(problem.weights) else nullcontext()
+    limit = one_blas_thread() if sparse.issparse(problem.weights) else nullcontext()
     with limit, ThreadPoolExecutor(threads) as pool:
         yield Products(problem, pool, threads, device)
 
