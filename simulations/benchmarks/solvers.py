@@ -14,6 +14,7 @@ from simulations.tables import print_table
 
 ALPHAS = (0.01, 0.1, 1.0, 10.0)
 L2_TOL = 2e-5  # enough for an objective within 1e-4, which the table shows
+REPEATS = 5
 
 
 def rounds_by_alpha(problem: Problem) -> None:
@@ -59,10 +60,10 @@ def against_cvxpy(problem: Problem, alpha: float = 0.1) -> None:
         ("squared", 1e-6, (cp.OSQP, cp.SCS)),
         ("l2", L2_TOL, (cp.CLARABEL, cp.SCS)),
     ):
-        seconds, run = fastest(partial(problem.simulate, alpha, penalty=penalty, tol=tol), 5)
+        seconds, run = fastest(partial(problem.simulate, alpha, penalty=penalty, tol=tol), REPEATS)
         ours = objective(problem, run.parameters, alpha, penalty)
         for solver in solvers:
-            theirs, W = fastest(partial(with_cvxpy, problem, alpha, penalty, solver), 1)
+            theirs, W = fastest(partial(with_cvxpy, problem, alpha, penalty, solver), REPEATS)
             row = {"penalty": penalty, "rounds": run.rounds, "simulate, s": seconds, "CVXPY's solver": solver}
             gap = ours / objective(problem, W, alpha, penalty) - 1
             table.append(
