@@ -76,7 +76,12 @@ def test_three_components_and_an_isolated_node_stay_whole_and_are_counted(solver
 def test_components_give_way_to_balance():
     graph, groups = nx.disjoint_union_all([nx.complete_graph(10)] * 2), np.arange(20) // 10
     with pytest.warns(FedGTVWarning, match="2 connected components"):
-        assert metrics.min_balance(labels_of(graph, groups, 2, slack=0), groups) >= 0.8
+        labels = labels_of(graph, groups, 2, slack=0)
+    # Every split is equally good, so only the guarantee is certain: equal counts, up to rounding.
+    counts = pd.crosstab(labels, groups).to_numpy()
+    assert counts.shape == (2, 2)
+    assert counts.min() >= 1
+    assert np.ptp(counts, axis=1).max() <= 1
 
 
 @pytest.mark.parametrize("weight", [-1.0, np.nan, np.inf])
