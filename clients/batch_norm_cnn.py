@@ -8,7 +8,7 @@ from torch import nn
 import fedgtv
 from fedgtv.datasets import rotated_digits
 from fedgtv.models import Torch
-from fedgtv.run import Run
+from fedgtv.results.run import Run
 
 
 def make_module() -> nn.Module:

@@ -14,7 +14,7 @@ from sklearn.tree import DecisionTreeRegressor
 import fedgtv
 from fedgtv.datasets import clustered_regression
 from fedgtv.models import Sklearn
-from fedgtv.run import Run
+from fedgtv.results.run import Run
 
 ESTIMATORS = [
     Ridge(),

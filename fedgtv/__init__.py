@@ -12,13 +12,13 @@ _HOMES = {
     "InputError": "fedgtv.errors",
     "RunError": "fedgtv.errors",
     "FedGTVWarning": "fedgtv.errors",
-    "simulate": "fedgtv.simulation",
-    "Run": "fedgtv.run",
-    "load_run": "fedgtv.run",
+    "simulate": "fedgtv.api.simulation",
+    "Run": "fedgtv.results.run",
+    "load_run": "fedgtv.results.run",
     "sweep": "fedgtv.studies",
     "load_study": "fedgtv.studies",
-    "certify": "fedgtv.certification",
-    "check_model": "fedgtv.model_check",
+    "certify": "fedgtv.api.certification",
+    "check_model": "fedgtv.api.model_check",
 }
 _SUBPACKAGES = ("clustering", "datasets", "graphs", "models", "plots", "solvers")
 __all__ = list(_HOMES)

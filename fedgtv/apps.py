@@ -10,18 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from fedgtv.checkpoints import Checkpoints
-from fedgtv.conducting import conduct
+from fedgtv.api.runner import conduct
+from fedgtv.config.options import Options, Plan
+from fedgtv.config.scenario import Scenario
 from fedgtv.data import FederatedData
 from fedgtv.errors import InputError
 from fedgtv.federation.apps import Config, make_client_app, make_server_app
+from fedgtv.federation.checkpoints import Checkpoints
 from fedgtv.federation.coordinator import Federation
 from fedgtv.federation.discovery import discover
-from fedgtv.federation.ledger import Ledger
+from fedgtv.federation.history import Ledger
 from fedgtv.federation.node import Node
-from fedgtv.options import Options, Plan
-from fedgtv.privacy.discretion import discreet
-from fedgtv.scenario import Scenario
+from fedgtv.federation.privacy.redaction import discreet
 
 LOG_SECONDS = 5  # the least time between two lines of the log, within a phase
 

@@ -11,10 +11,10 @@ from matplotlib import pyplot
 from matplotlib.axes import Axes
 
 from fedgtv.errors import InputError
+from fedgtv.evaluation.results import Results
 from fedgtv.report import run_plots
 from fedgtv.report.pages import PANEL
-from fedgtv.results import Results
-from fedgtv.run import Run
+from fedgtv.results.run import Run
 from fedgtv.studies import Study, plotting
 from fedgtv.studies.page import plotted_axes
 

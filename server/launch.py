@@ -71,9 +71,9 @@ def _copy_app(folder: Path) -> Path:
 
 def _check(path: Path, out: Path, resume: bool) -> None:
     """Refuse bad options and an occupied folder before anything is started."""
-    from fedgtv.options import Options, Plan
-    from fedgtv.scenario import Scenario
-    from fedgtv.storage.claim import claim
+    from fedgtv.config.options import Options, Plan
+    from fedgtv.config.scenario import Scenario
+    from fedgtv.results.folder.claim import claim
 
     scenario = Scenario.read(path)
     with scenario.importing():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from fedgtv.options import Options
+from fedgtv.config.options import Options
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}

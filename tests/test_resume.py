@@ -15,12 +15,12 @@ import tomli_w
 from sklearn.tree import DecisionTreeRegressor
 
 import fedgtv
+from fedgtv.api.simulation import run_scenario
 from fedgtv.cli import main
+from fedgtv.config.scenario import Scenario
 from fedgtv.datasets import clustered_regression
-from fedgtv.federation.ledger import Ledger
+from fedgtv.federation.history import Ledger
 from fedgtv.models import MLP, Sklearn
-from fedgtv.scenario import Scenario
-from fedgtv.simulation import run_scenario
 
 SETTINGS = {"n_clients": 16, "n_clusters": 2, "n_features": 4, "n_rows": 6, "n_groups": 2}
 DATA = clustered_regression(**SETTINGS)
@@ -154,7 +154,7 @@ def test_every_phase_resumes_near_where_it_was_interrupted(tmp_path, trips):
 def test_a_run_killed_at_twenty_random_moments_resumes_to_the_undisturbed_result(tmp_path):
     scenario = write_scenario(tmp_path, **WHOLE, checkpoint_seconds=0.001)
     processes = multiprocessing.get_context("forkserver")  # spares each run the imports
-    processes.set_forkserver_preload(["fedgtv.cli", "fedgtv.simulation", "fedgtv.report.run_page"])
+    processes.set_forkserver_preload(["fedgtv.cli", "fedgtv.api.simulation", "fedgtv.report.run_page"])
 
     def start(out):
         process = processes.Process(target=main, args=(["run", str(scenario), "--out", str(out)],))

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import fedgtv
-from fedgtv.scenario import Scenario
-from fedgtv.simulation import run_scenario
+from fedgtv.api.simulation import run_scenario
+from fedgtv.config.scenario import Scenario
 
 CLEAN = 'alpha = 0.5\nmax_rounds = 50\n\n[data]\npath = "größe.csv"\nclient = "Schüler"\ntarget = "y"\n'
 TINY = (

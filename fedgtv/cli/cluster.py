@@ -36,7 +36,7 @@ def cluster(
     from fedgtv.clustering.estimator import check_options
     from fedgtv.clustering.files import read_graph, read_pairs, read_points
     from fedgtv.clustering.metrics import describe
-    from fedgtv.data.csv_text import write_csv
+    from fedgtv.data.io.csv_text import write_csv
     from fedgtv.errors import FedGTVWarning, InputError
 
     affinity = affinity or ("precomputed" if features is None else "nearest_neighbors")

@@ -15,9 +15,9 @@ def predict(
     ] = False,
 ) -> None:
     """Print the table's rows with a prediction for each, as CSV."""
-    from fedgtv.data.csv_text import write_csv
-    from fedgtv.data.files import as_text, read_lines
-    from fedgtv.run import load_run
+    from fedgtv.data.io.csv_text import write_csv
+    from fedgtv.data.io.files import as_text, read_lines
+    from fedgtv.results.run import load_run
 
     run, frame = load_run(folder, trust=trust), read_lines(table)
     predictions, rows, name = run.predict_table(frame), as_text(frame), "prediction"

@@ -46,9 +46,9 @@ def run(
     SOURCE is a scenario (.toml), or a table or folder of tables with --client and --target. Without it, the
     demo runs. Any other setting of a table is --set data.NAME=VALUE.
     """
+    from fedgtv.api.simulation import run_scenario
     from fedgtv.cli.display import show_run
-    from fedgtv.scenario import Scenario, changed, read_toml
-    from fedgtv.simulation import run_scenario
+    from fedgtv.config.scenario import Scenario, changed, read_toml
 
     if resume and out is None:
         raise InputError("--resume needs --out, the folder to resume from")

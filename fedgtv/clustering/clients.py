@@ -9,12 +9,12 @@ from sklearn.base import clone
 from sklearn.metrics import pairwise_distances
 from sklearn.utils.extmath import randomized_svd
 
-from fedgtv.checks import whole
 from fedgtv.clustering.affinity import feature_rows
 from fedgtv.clustering.eigengap import LANDMARKS, KernelFamily
 from fedgtv.clustering.estimator import FairSpectralClustering, check_options
 from fedgtv.clustering.groups import Groups, encode_groups
 from fedgtv.clustering.limits import require_dimensions
+from fedgtv.support.checks import whole
 
 __all__ = ["ClientClusters", "cluster_clients"]
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from fedgtv.checks import number, whole
 from fedgtv.clustering.affinity import Affinity, as_affinity
 from fedgtv.clustering.groups import Groups, encode_groups, in_node_order
 from fedgtv.clustering.limits import require_dimensions
 from fedgtv.clustering.problem import FairProblem, Settings, Solution
 from fedgtv.clustering.solvers import admm, arpack, block, dense
 from fedgtv.errors import FedGTVWarning, InputError, unknown
+from fedgtv.support.checks import number, whole
 
 SOLVERS: dict[str, Callable[[FairProblem, int, Settings], Solution]] = {
     "dense": dense.solve,

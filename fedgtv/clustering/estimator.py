@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator, ClusterMixin
 
-from fedgtv.checks import number, whole
 from fedgtv.clustering.affinity import Affinity, as_affinity, feature_rows, neighbor_affinity, rbf_affinity
 from fedgtv.clustering.embedding import embed, solver_settings
 from fedgtv.clustering.groups import encode_groups, in_node_order
@@ -17,6 +16,7 @@ from fedgtv.clustering.links import read_links
 from fedgtv.clustering.problem import Settings
 from fedgtv.clustering.rounding import balance_notes, balanced_labels, kmeans_labels
 from fedgtv.errors import FedGTVWarning, InputError, unknown
+from fedgtv.support.checks import number, whole
 
 AFFINITIES = ("precomputed", "rbf", "nearest_neighbors")
 ROUNDINGS = ("balanced", "kmeans")

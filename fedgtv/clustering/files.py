@@ -10,10 +10,10 @@ from scipy import sparse
 from sklearn.preprocessing import StandardScaler
 
 from fedgtv.data.cells import locate, parse_numbers, to_numbers
-from fedgtv.data.edges import read_edges
-from fedgtv.data.files import as_text, find_column, name_key, read_lines
-from fedgtv.data.headers import UNNAMED
 from fedgtv.data.ids import check_distinct
+from fedgtv.data.io.edges import read_edges
+from fedgtv.data.io.files import as_text, find_column, name_key, read_lines
+from fedgtv.data.io.headers import UNNAMED
 from fedgtv.errors import FedGTVWarning, InputError, some
 
 ID_NAMES = ("node", "node id", "id")

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from fedgtv.checks import whole
 from fedgtv.errors import InputError
+from fedgtv.support.checks import whole
 
 __all__ = ["Graph", "Points", "elliptical_points", "m_sbm", "rand_laplace"]
 

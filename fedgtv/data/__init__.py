@@ -2,7 +2,7 @@
 
 from fedgtv.data.encoding import Encoding
 from fedgtv.data.federated import FederatedData
-from fedgtv.data.reading import read_table
+from fedgtv.data.io.reading import read_table
 from fedgtv.data.rows import Rows
 
 __all__ = ["Encoding", "FederatedData", "Rows", "read_table"]

@@ -8,7 +8,7 @@ import pandas as pd
 
 from fedgtv.arrays import Array
 from fedgtv.data import cells
-from fedgtv.data.files import name_key
+from fedgtv.data.io.files import name_key
 from fedgtv.data.limits import MAX_CATEGORIES
 from fedgtv.errors import InputError
 

@@ -13,7 +13,7 @@ from fedgtv.arrays import Array
 from fedgtv.data import cells
 from fedgtv.data.columns import Layout, Notation
 from fedgtv.data.features import Categorical, Numeric, fit_features, match_labels
-from fedgtv.data.files import find_column, name_key
+from fedgtv.data.io.files import find_column, name_key
 from fedgtv.data.limits import check_cells
 from fedgtv.data.rows import Rows
 from fedgtv.data.stacking import as_array, as_features, as_targets, first_not_finite

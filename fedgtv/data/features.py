@@ -9,8 +9,8 @@ import pandas as pd
 
 from fedgtv.arrays import Array
 from fedgtv.data.cells import parse_numbers
-from fedgtv.data.files import name_key
 from fedgtv.data.ids import look_alikes
+from fedgtv.data.io.files import name_key
 from fedgtv.data.limits import MAX_CATEGORIES
 from fedgtv.data.summaries import Summary, pool_moments
 from fedgtv.errors import InputError, some

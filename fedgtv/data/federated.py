@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from fedgtv import checks
 from fedgtv.arrays import Array, keyed_uniform
 from fedgtv.data.columns import Layout, Notation
 from fedgtv.data.encoding import Encoding
@@ -29,6 +28,7 @@ from fedgtv.data.summaries import summarise
 from fedgtv.data.tables import Attributes, Names, Table, as_list
 from fedgtv.data.targets import check_task
 from fedgtv.errors import InputError, unknown
+from fedgtv.support import checks
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -19,8 +19,8 @@ from fedgtv.data.columns import (
     read_feature,
     read_target,
 )
-from fedgtv.data.files import File, find_column, name_key, read_lines
 from fedgtv.data.ids import check_distinct, id_texts, look_alikes, number_ids
+from fedgtv.data.io.files import File, find_column, name_key, read_lines
 from fedgtv.data.limits import check_cells
 from fedgtv.data.rows import Rows
 from fedgtv.errors import InputError, some

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedgtv import checks
 from fedgtv.arrays import Array
 from fedgtv.errors import InputError, unknown
+from fedgtv.support import checks
 
 ClusterSizes = str | Sequence[float]
 

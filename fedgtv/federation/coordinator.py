@@ -13,7 +13,7 @@ from flwr.serverapp import Grid
 from fedgtv.arrays import Array
 from fedgtv.errors import FedGTVWarning, InputError, RunError, some
 from fedgtv.federation import messages
-from fedgtv.federation.ledger import Ledger
+from fedgtv.federation.history import Ledger
 from fedgtv.federation.messages import AFTER, BEFORE, MALFORMED, Payload
 from fedgtv.federation.roster import Roster
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from flwr.app import ConfigRecord, RecordDict
 
-from fedgtv import packing
+from fedgtv.support import packing
 
 Payload = dict[str, Any]
 RECORD = "fedgtv"

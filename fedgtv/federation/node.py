@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from fedgtv.arrays import Array
-from fedgtv.conditions.lies import Liars
+from fedgtv.config.options import Plan
+from fedgtv.config.privacy.coverage import uncovered
 from fedgtv.data import Encoding, FederatedData, Rows
+from fedgtv.federation.conditions.attacks import Liars
 from fedgtv.federation.folds import row_folds
 from fedgtv.federation.messages import Payload
+from fedgtv.federation.privacy.surrogate import Surrogate
 from fedgtv.models.base import Learner, Losses, Schema, Shard
 from fedgtv.models.choice import model_for
-from fedgtv.options import Plan
-from fedgtv.privacy.coverage import uncovered
-from fedgtv.privacy.surrogate import Surrogate
 
 Operation = Callable[..., Payload]
 OPERATIONS: dict[str, Operation] = {}

@@ -3,9 +3,9 @@
 import numpy as np
 
 from fedgtv.arrays import Array
-from fedgtv.federation import private_operations  # noqa: F401  (importing them registers them)
 from fedgtv.federation.messages import Payload
 from fedgtv.federation.node import Node, Scope, operation
+from fedgtv.federation.privacy import node as private_operations  # noqa: F401  (importing them registers them)
 from fedgtv.federation.roster import Roster
 from fedgtv.graphs.choice import as_representation
 

@@ -4,8 +4,8 @@ import numpy as np
 from scipy import optimize, sparse
 
 from fedgtv.arrays import Array
+from fedgtv.federation.clients import Trainer
 from fedgtv.federation.rounds import Models
-from fedgtv.federation.trainer import Trainer
 
 LARGEST_HESSIANS = 30_000_000  # numbers; past this, gradients alone are cheaper
 MOST_GRADIENT_ROUNDS = 500

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from fedgtv.arrays import Array
-from fedgtv.conditions import Conditions
+from fedgtv.config.conditions import Conditions
 from fedgtv.federation.coordinator import Federation, Shapes
 from fedgtv.federation.messages import Payload
 from fedgtv.federation.node import Scope

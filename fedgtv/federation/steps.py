@@ -3,8 +3,8 @@
 import numpy as np
 
 from fedgtv.arrays import Array
-from fedgtv.conditions.faulty_round import faulty_round
 from fedgtv.errors import RunError
+from fedgtv.federation.conditions.faulty_round import faulty_round
 from fedgtv.federation.messages import Payload
 from fedgtv.federation.node import Node, Scope, operation
 from fedgtv.solvers.base import Scalars, dot

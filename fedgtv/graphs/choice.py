@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from fedgtv import plugins
 from fedgtv.errors import InputError
 from fedgtv.graphs.base import GraphRule, Representation
 from fedgtv.graphs.distributions import KernelMean, KernelSpread, SecondMoments
@@ -19,6 +18,7 @@ from fedgtv.graphs.planted import Planted
 from fedgtv.graphs.representations import Encoder, Gradient, LocalFit, Moments
 from fedgtv.graphs.sparsifiers import SPARSIFIERS
 from fedgtv.graphs.two_sample import TwoSample
+from fedgtv.support import plugins
 
 REPRESENTATIONS: dict[str, Any] = {
     "gradient": Gradient,

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedgtv import checks
 from fedgtv.arrays import Array
 from fedgtv.data.rows import Rows
 from fedgtv.errors import InputError
 from fedgtv.graphs.base import Representation
 from fedgtv.graphs.representations import LENGTH, flat_features, label_columns
 from fedgtv.models.base import Learner, Losses, Schema
+from fedgtv.support import checks
 
 BATCH_ROWS = 4096  # how many rows' random features are held at once
 MOST_COLUMNS = 64  # second moments grow with the square of this

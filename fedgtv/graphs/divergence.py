@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from fedgtv import checks
 from fedgtv.arrays import Array
 from fedgtv.errors import InputError, unknown
 from fedgtv.graphs.base import Clients, GraphRule
@@ -16,6 +15,7 @@ from fedgtv.graphs.matrices import from_neighbours, placed, refuse_dense
 from fedgtv.graphs.neighbours import nearest
 from fedgtv.graphs.representations import LENGTH, sketch
 from fedgtv.graphs.sparsifiers import NEIGHBOURS
+from fedgtv.support import checks
 
 MEASURES = ("mmd", "kl")
 ALL_PAIRS = 300  # up to this many clients, every pair's divergence is estimated

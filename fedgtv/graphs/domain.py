@@ -10,14 +10,14 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from fedgtv import plugins
 from fedgtv.arrays import Array
 from fedgtv.data.cells import to_text
-from fedgtv.data.files import find_column
+from fedgtv.data.io.files import find_column
 from fedgtv.errors import InputError, some, unknown
 from fedgtv.graphs.base import Clients, GraphRule
 from fedgtv.graphs.spaces import Globe, Space
 from fedgtv.graphs.sparsifiers import SPARSIFIERS, Sparsifier
+from fedgtv.support import plugins
 
 MOST_INDICATORS = 128  # a column with more categories gets random codes of this length
 NEWCOMER = "the new client"

@@ -10,7 +10,7 @@ import networkx as nx
 import numpy as np
 from scipy import sparse
 
-from fedgtv.data.edges import read_edges
+from fedgtv.data.io.edges import read_edges
 from fedgtv.errors import FedGTVWarning, InputError, some
 from fedgtv.graphs.base import Clients, GraphRule
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fedgtv import checks
+from fedgtv.support import checks
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 from scipy.spatial import KDTree
 
-from fedgtv import checks
 from fedgtv.arrays import Array
 from fedgtv.errors import InputError
 from fedgtv.graphs import forest
+from fedgtv.support import checks
 
 EXACT_POINTS = 4000  # up to here all pairs are compared
 EXACT_DIMENSIONS = 6  # up to here a k-d tree is exact and near-linear at any size

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from fedgtv import checks
 from fedgtv.arrays import Array
 from fedgtv.errors import InputError
 from fedgtv.graphs.base import Clients, GraphRule
 from fedgtv.graphs.matrices import from_pairs, refuse_dense
+from fedgtv.support import checks
 
 
 @dataclass(frozen=True)

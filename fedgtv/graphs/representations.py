@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from fedgtv import checks
 from fedgtv.arrays import Array
 from fedgtv.data.rows import Rows
 from fedgtv.errors import InputError
 from fedgtv.graphs.base import Representation
 from fedgtv.models.base import Learner, Losses, Schema
+from fedgtv.support import checks
 
 LENGTH = 256
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from fedgtv import checks
 from fedgtv.graphs.base import Clients, GraphRule
 from fedgtv.graphs.matrices import from_neighbours, from_pairs, placed
 from fedgtv.graphs.spaces import Space
+from fedgtv.support import checks
 
 NEIGHBOURS = 8
 SMALLEST_WEIGHT = 1e-6  # a lighter edge would cost messages and change nothing

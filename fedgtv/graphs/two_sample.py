@@ -6,7 +6,6 @@ import numpy as np
 from scipy import sparse
 from scipy.special import fdtrc
 
-from fedgtv import checks
 from fedgtv.arrays import Array
 from fedgtv.errors import InputError
 from fedgtv.graphs.base import Clients, GraphRule
@@ -14,6 +13,7 @@ from fedgtv.graphs.divergence import scatter
 from fedgtv.graphs.forest import squared_distances
 from fedgtv.graphs.matrices import from_neighbours, placed, refuse_dense
 from fedgtv.graphs.neighbours import nearest
+from fedgtv.support import checks
 
 ROUNDING = 1e-12  # sums of squares of unit-length features below this are zero
 PRIOR_PRECISION = 70  # the federation counts as much as a third client of 10 rows

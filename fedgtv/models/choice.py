@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from fedgtv import plugins
 from fedgtv.models.base import Model, Schema
 from fedgtv.models.linear import SVM, Linear, Logistic, Softmax
 from fedgtv.models.neural import CNN, MLP
 from fedgtv.models.numpy_model import NumpyModel
+from fedgtv.support import plugins
 
 MODELS: dict[str, Any] = {
     "linear": Linear,

@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from fedgtv import checks
 from fedgtv.errors import InputError
 from fedgtv.models.base import Learner, Model, Schema
 from fedgtv.models.linear_losses import LinearLearner
 from fedgtv.models.links import CrossEntropy, Link, LogLoss, SquaredError, SquaredHinge
+from fedgtv.support import checks
 
 
 @dataclass(frozen=True)

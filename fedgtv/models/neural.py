@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from fedgtv import checks
 from fedgtv.errors import InputError, unknown
 from fedgtv.models.base import Learner, Model, Schema
+from fedgtv.support import checks
 
 LOSS_TASKS = {
     "cross_entropy": "classification",

@@ -6,10 +6,10 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
+from fedgtv.evaluation.results import Results
 from fedgtv.report import layout, run_plots
 from fedgtv.report.pages import Picture, picture, render
 from fedgtv.report.wording import method_name, number
-from fedgtv.results import Results
 
 PLOTS = ("scores", "graph", "embedding", "convergence", "alpha_path", "group_shares", "bounds")
 

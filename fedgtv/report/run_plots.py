@@ -10,6 +10,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from fedgtv.arrays import Array
+from fedgtv.evaluation.results import Results
 from fedgtv.report.drawing import (
     COLOURS,
     GREY,
@@ -22,7 +23,6 @@ from fedgtv.report.drawing import (
 )
 from fedgtv.report.layout import DRAWN_CLIENTS, lay_out, sample
 from fedgtv.report.wording import label, method_name, number
-from fedgtv.results import Results
 
 MOST_CLUSTERS = len(COLOURS)
 MOST_GROUPS = 8

@@ -8,8 +8,8 @@ import numpy as np
 
 from fedgtv.arrays import Array
 from fedgtv.models.user_code import SteppedLosses
-from fedgtv.penalties import Squared
 from fedgtv.solvers.base import Progress, Scalars, Solver, State, divide_rows
+from fedgtv.solvers.penalties import Squared
 from fedgtv.solvers.problem import Heard, Problem
 
 FIRMNESS = 0.4  # the edges' pull towards the neighbours, as a share of the losses' largest curvature

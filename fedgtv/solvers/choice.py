@@ -2,10 +2,8 @@
 
 from typing import Any
 
-from fedgtv import plugins
 from fedgtv.errors import InputError
 from fedgtv.models.base import Learner
-from fedgtv.penalties import Penalty, Squared
 from fedgtv.solvers.accelerated import Accelerated
 from fedgtv.solvers.asynchronous import Asynchronous, AsynchronousTraining
 from fedgtv.solvers.base import Solver
@@ -13,8 +11,10 @@ from fedgtv.solvers.conjugate_gradient import ConjugateGradient
 from fedgtv.solvers.fedgd import FedGD, FedSGD
 from fedgtv.solvers.fedrelax import FedRelax
 from fedgtv.solvers.local_training import LocalTraining
+from fedgtv.solvers.penalties import Penalty, Squared
 from fedgtv.solvers.primal_dual import PrimalDual
 from fedgtv.solvers.refit import Refit
+from fedgtv.support import plugins
 
 # In the order in which "auto" tries them.
 SOLVERS: dict[str, Any] = {

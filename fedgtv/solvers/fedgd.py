@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedgtv import checks
 from fedgtv.arrays import Array, keyed_uniform
 from fedgtv.solvers.base import Progress, Scalars, Solver, State, coupling_gradient, dot
 from fedgtv.solvers.problem import Heard, Problem
+from fedgtv.support import checks
 
 FULL_GRADIENT_EVERY = 25
 

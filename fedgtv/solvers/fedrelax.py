@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedgtv import checks
 from fedgtv.solvers.base import Scalars, Solver, State, divide_rows, dot
 from fedgtv.solvers.problem import Heard, Problem
+from fedgtv.support import checks
 
 
 @dataclass(frozen=True)

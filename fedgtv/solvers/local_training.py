@@ -7,9 +7,9 @@ import numpy as np
 
 from fedgtv.arrays import Array
 from fedgtv.models.user_code import SteppedLosses
-from fedgtv.penalties import Squared
 from fedgtv.solvers.base import Progress, Scalars, Solver, State, dot
 from fedgtv.solvers.edges import edges_of
+from fedgtv.solvers.penalties import Squared
 from fedgtv.solvers.problem import Heard, Problem
 
 CHECK_EVERY = 10

@@ -10,7 +10,7 @@ from scipy import sparse
 
 from fedgtv.arrays import Array
 from fedgtv.models.base import Learner, Losses
-from fedgtv.penalties import Penalty
+from fedgtv.solvers.penalties import Penalty
 
 
 @dataclass

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedgtv import checks
 from fedgtv.arrays import Array
-from fedgtv.penalties import Squared
 from fedgtv.solvers.base import Scalars, Solver, State, divide_rows, dot
 from fedgtv.solvers.edges import edges_of
+from fedgtv.solvers.penalties import Squared
 from fedgtv.solvers.problem import Heard, Problem
+from fedgtv.support import checks
 
 SMOOTHING = 0.01  # a kink of the penalty is rounded off over about this distance
 

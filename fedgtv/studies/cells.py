@@ -10,14 +10,14 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
-from fedgtv import plugins
+from fedgtv.api.pipeline import coordinate
+from fedgtv.api.simulation import in_process
+from fedgtv.config.options import Options, Plan
+from fedgtv.config.scenario import GENERATORS, Scenario
 from fedgtv.data import FederatedData
 from fedgtv.errors import FedGTVWarning, InputError, RunError
-from fedgtv.options import Options, Plan
-from fedgtv.pipeline.main import coordinate
 from fedgtv.report.run_plots import score_name
-from fedgtv.scenario import GENERATORS, Scenario
-from fedgtv.simulation import in_process
+from fedgtv.support import plugins
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from fedgtv import checks
-from fedgtv.baselines import BASELINES
-from fedgtv.descriptions import describe_value
+from fedgtv.config.descriptions import describe_value
+from fedgtv.config.options import Options
+from fedgtv.config.scenario import Scenario, Table, changed
 from fedgtv.errors import InputError, unknown
-from fedgtv.options import Options
-from fedgtv.scenario import Scenario, Table, changed
+from fedgtv.methods import BASELINES
+from fedgtv.support import checks
 
 MOST_CELLS = 100_000
 SEEDS = 3

@@ -7,12 +7,12 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from fedgtv.atomic import locked, replacing
-from fedgtv.data.csv_text import write_csv
+from fedgtv.data.io.csv_text import write_csv
 from fedgtv.errors import InputError, some
 from fedgtv.studies.cells import Outcome
 from fedgtv.studies.page import study_report
 from fedgtv.studies.study import Study
+from fedgtv.support.atomic import locked, replacing
 
 FORMAT_VERSION = 1
 IDENTITY, CELLS, TABLE, FIGURES, REPORT = "study.json", "cells", "results.csv", "figures", "report.html"

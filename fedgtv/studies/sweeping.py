@@ -12,14 +12,14 @@ from joblib import cpu_count
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from fedgtv import checks
+from fedgtv.config.scenario import read_toml
 from fedgtv.errors import FedGTVWarning, InputError
-from fedgtv.scenario import read_toml
 from fedgtv.studies.cells import Outcome, reason, try_out
 from fedgtv.studies.design import Design, labels
 from fedgtv.studies.folder import claim, refuse_occupied, write_cell, write_study
 from fedgtv.studies.study import Study
 from fedgtv.studies.workers import run_cells
+from fedgtv.support import checks
 
 
 def sweep(

@@ -9,8 +9,8 @@ from typing import Any
 
 from joblib.externals.loky import BrokenProcessPool, ProcessPoolExecutor
 
+from fedgtv.config.scenario import Scenario
 from fedgtv.errors import InputError
-from fedgtv.scenario import Scenario
 from fedgtv.studies.cells import Outcome, reason, run_cell
 
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")

@@ -9,7 +9,7 @@ from sklearn.preprocessing import scale
 
 from fedgtv.clustering.affinity import rbf_affinity
 from fedgtv.clustering.generators import m_sbm, rand_laplace
-from fedgtv.data.edges import read_edges
+from fedgtv.data.io.edges import read_edges
 
 
 class Case(NamedTuple):

@@ -13,17 +13,17 @@ from typing import Any
 import numpy as np
 import tomli_w
 
+from fedgtv.api.simulation import in_process
 from fedgtv.apps import client_app_in
-from fedgtv.checkpoints import Checkpoints
+from fedgtv.config.options import Options, Plan
+from fedgtv.config.scenario import Scenario
 from fedgtv.federation.apps import Config, make_server_app
+from fedgtv.federation.checkpoints import Checkpoints
+from fedgtv.federation.clients import Trainer
 from fedgtv.federation.coordinator import Federation
 from fedgtv.federation.discovery import discover
-from fedgtv.federation.ledger import Ledger
-from fedgtv.federation.trainer import Trainer
-from fedgtv.options import Options, Plan
-from fedgtv.pipeline.proposals import first_graph
-from fedgtv.scenario import Scenario
-from fedgtv.simulation import in_process
+from fedgtv.federation.history import Ledger
+from fedgtv.methods.gtvmin.proposals import first_graph
 from server.launch import REPOSITORY
 from server.loopback import loopback, ray_flags
 from simulations.tables import print_table

@@ -18,12 +18,12 @@ import torch
 from scipy import sparse
 from torch import nn
 
+from fedgtv.api.simulation import in_process
+from fedgtv.config.options import Options, Plan
 from fedgtv.data import FederatedData
+from fedgtv.federation.clients import Trainer
 from fedgtv.federation.coordinator import Federation
-from fedgtv.federation.trainer import Trainer
 from fedgtv.models import MLP
-from fedgtv.options import Options, Plan
-from fedgtv.simulation import in_process
 from simulations.tables import print_table
 
 ROWS, BATCH, STEPS, RATE, DEGREE, CLASSES = 50, 32, 5, 0.05, 10, 10

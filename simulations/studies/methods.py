@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 import fedgtv
-from fedgtv.baselines import BASELINES
 from fedgtv.datasets import clustered_regression, rotated_digits
+from fedgtv.methods import BASELINES
 from simulations.studies.automatic_real import load
 from simulations.tables import print_table
 

@@ -14,10 +14,10 @@ from PIL import Image
 
 import fedgtv
 from fedgtv import plots
+from fedgtv.api.simulation import run_scenario
 from fedgtv.cli.run import DEMO
+from fedgtv.config.scenario import Scenario
 from fedgtv.report.drawing import share_legend
-from fedgtv.scenario import Scenario
-from fedgtv.simulation import run_scenario
 from fedgtv.studies import Study
 from simulations.tables import print_table
 

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedgtv import checks
 from fedgtv.data import FederatedData
 from fedgtv.datasets import clustered_regression
+from fedgtv.support import checks
 
 COUNT = 3  # of clusters, and of groups
 

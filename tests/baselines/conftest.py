@@ -1,9 +1,9 @@
 import pytest
 
-from fedgtv.baselines import choose_baselines, train_baseline
-from fedgtv.federation.trainer import Trainer
-from fedgtv.options import Options, Plan
-from fedgtv.simulation import in_process
+from fedgtv.api.simulation import in_process
+from fedgtv.config.options import Options, Plan
+from fedgtv.federation.clients import Trainer
+from fedgtv.methods import choose_baselines, train_baseline
 
 
 @pytest.fixture(scope="session")

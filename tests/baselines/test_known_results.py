@@ -134,5 +134,5 @@ def test_restarts_rescue_ifca_where_one_start_fails(train, monkeypatch):
         )
 
     with_restarts = recovered()
-    monkeypatch.setattr("fedgtv.baselines.ifca.RESTARTS", 1)
+    monkeypatch.setattr("fedgtv.methods.ifca.RESTARTS", 1)
     assert recovered() < with_restarts

@@ -10,8 +10,8 @@ from sklearn.tree import DecisionTreeRegressor
 
 import fedgtv
 from fedgtv import FederatedData, InputError
-from fedgtv.baselines import BASELINES
 from fedgtv.datasets import clustered_regression, rotated_digits
+from fedgtv.methods import BASELINES
 from fedgtv.models import MLP, Sklearn
 from tests.reference import LeastSquares
 
@@ -112,6 +112,6 @@ def test_clients_with_one_row_or_none_give_no_nan(train, name, counts):
     ],
 )
 def test_what_cannot_work_is_refused_before_any_training(monkeypatch, options, message):
-    monkeypatch.delattr("fedgtv.pipeline.main.select")
+    monkeypatch.delattr("fedgtv.api.pipeline.select")
     with pytest.raises(InputError, match=message):
         fedgtv.simulate(replace(clustered_regression(5001, 2, 2, 2, n_test=0), true_clusters=None), **options)

@@ -4,9 +4,9 @@ import pytest
 from flwr.cli.build import build_fab_from_disk
 
 import fedgtv
+from fedgtv.api.simulation import run_scenario
 from fedgtv.cli import main
-from fedgtv.scenario import Scenario
-from fedgtv.simulation import run_scenario
+from fedgtv.config.scenario import Scenario
 
 
 def status(*arguments):

@@ -8,7 +8,7 @@ import pytest
 
 import fedgtv
 from fedgtv.datasets import clustered_regression
-from fedgtv.federation.trainer import Trainer
+from fedgtv.federation.clients import Trainer
 from simulations.studies.faults import true_graph
 
 DATA = clustered_regression(n_clients=80, n_clusters=2, n_features=10, n_rows=8)

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from sklearn.linear_model import Ridge
 
 import fedgtv
-from fedgtv.conditions import Conditions
-from fedgtv.conditions.compression import compress
+from fedgtv.config.conditions import Conditions
 from fedgtv.datasets import clustered_regression
 from fedgtv.federation import apps
+from fedgtv.federation.conditions.compression import compress
 from fedgtv.federation.messages import pack, unpack
 from fedgtv.solvers import FedRelax, Solver
 

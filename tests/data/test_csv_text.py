@@ -5,7 +5,7 @@ import pandas as pd
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from fedgtv.data.csv_text import read_csv, write_csv
+from fedgtv.data.io.csv_text import read_csv, write_csv
 
 
 def written(frame):

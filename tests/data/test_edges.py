@@ -2,8 +2,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fedgtv.data.edges import read_edges
-from fedgtv.data.files import read_frame
+from fedgtv.data.io.edges import read_edges
+from fedgtv.data.io.files import read_frame
 from fedgtv.errors import FedGTVWarning, InputError
 
 EDGES = "source,target,weight\n007,NA,1.5\nNA,Süd,0.25\nSüd,007,2\n"

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from fedgtv.data import Encoding, read_table
-from fedgtv.data.files import read_frame
+from fedgtv.data.io.files import read_frame
 from fedgtv.errors import InputError
 
 TABLE = "school,income,ses,score\n007,1200.5,-0.5,1.5\nNA,30.25,2,2.5\nZürich Süd,4,0.125,3\n007,5,1,4.75\n"

@@ -7,7 +7,9 @@ def seed_noise(monkeypatch):
     """Puts a seeded generator in place of the operating system's, so that tests are repeatable."""
 
     def seed(number=0):
-        monkeypatch.setattr("fedgtv.privacy.releases.token_bytes", np.random.default_rng(number).bytes)
+        monkeypatch.setattr(
+            "fedgtv.federation.privacy.releases.token_bytes", np.random.default_rng(number).bytes
+        )
 
     seed()
     return seed

@@ -10,9 +10,9 @@ from scipy import stats
 import fedgtv
 from fedgtv.data import Rows
 from fedgtv.datasets import clustered_regression
+from fedgtv.federation.privacy.releases import clipped_means, secret_normal
 from fedgtv.models import MLP, Linear, Softmax
 from fedgtv.models.base import Schema
-from fedgtv.privacy.releases import clipped_means, secret_normal
 
 LEARNERS = {
     "linear": Linear().prepare(Schema("regression", 0, (3,), 0)),
@@ -48,7 +48,7 @@ def test_any_row_moves_its_clients_mean_by_at_most_the_sensitivity_and_no_other(
 
 
 def test_rows_are_clipped_one_by_one_across_batches(monkeypatch):
-    monkeypatch.setattr("fedgtv.privacy.releases.BATCH_NUMBERS", 3 * 256)
+    monkeypatch.setattr("fedgtv.federation.privacy.releases.BATCH_NUMBERS", 3 * 256)
     random = np.random.default_rng(1)
     X, y = random.normal(size=(10, 3)), random.normal(size=10)
     means, w = mean_gradients("linear", X, y, 3.0)

@@ -7,14 +7,15 @@ import pytest
 from sklearn.linear_model import Ridge
 
 import fedgtv
+from fedgtv.api.simulation import in_process
+from fedgtv.config.options import Options, Plan
 from fedgtv.datasets import clustered_regression, rotated_digits
-from fedgtv.federation import apps, private_operations
+from fedgtv.federation import apps
+from fedgtv.federation.clients import Trainer
 from fedgtv.federation.node import OPERATIONS
-from fedgtv.federation.private_trainer import PrivateTrainer
-from fedgtv.federation.trainer import Trainer
-from fedgtv.options import Options, Plan
-from fedgtv.packing import split
-from fedgtv.simulation import in_process
+from fedgtv.federation.privacy import node as private_operations
+from fedgtv.federation.privacy.clients import PrivateTrainer
+from fedgtv.support.packing import split
 
 pytestmark = pytest.mark.usefixtures("seed_noise")
 

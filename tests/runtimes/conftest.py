@@ -12,9 +12,9 @@ import pytest
 import tomli_w
 
 import fedgtv
+from fedgtv.api.simulation import run_scenario
 from fedgtv.cli.new import new
-from fedgtv.scenario import Scenario, read_toml
-from fedgtv.simulation import run_scenario
+from fedgtv.config.scenario import Scenario, read_toml
 
 REPOSITORY = Path(__file__).parents[2]
 

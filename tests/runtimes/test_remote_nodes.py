@@ -197,8 +197,8 @@ def test_an_exception_in_the_users_model_reaches_the_coordinator(write_scenario,
 
 def test_a_run_resumes_from_one_runtime_on_another(write_scenario, app, assert_as_in_process):
     with pytest.warns(fedgtv.FedGTVWarning, match="did not converge"):
-        fedgtv.simulation.run_scenario(
-            fedgtv.scenario.Scenario.read(write_scenario(nodes=2, max_rounds=5)), app / "out"
+        fedgtv.api.simulation.run_scenario(
+            fedgtv.config.scenario.Scenario.read(write_scenario(nodes=2, max_rounds=5)), app / "out"
         )
     scenario = write_scenario(nodes=2)
     asked = flwr_run(scenario, shares(2), resume=True)[1]

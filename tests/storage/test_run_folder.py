@@ -9,10 +9,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fedgtv
-from fedgtv.data.csv_text import read_csv
+from fedgtv.api.simulation import run_scenario
+from fedgtv.config.scenario import Scenario
+from fedgtv.data.io.csv_text import read_csv
 from fedgtv.datasets import clustered_regression
-from fedgtv.scenario import Scenario
-from fedgtv.simulation import run_scenario
 
 AWKWARD = ["007", "7", "NA", "=1+1", "a,b\n'c\"", "<script>alert(1)</script>", "../up", "Möksy $x^$"]
 

@@ -9,8 +9,8 @@ import pandas as pd
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fedgtv
-from fedgtv.scenario import Scenario
-from fedgtv.simulation import run_scenario
+from fedgtv.api.simulation import run_scenario
+from fedgtv.config.scenario import Scenario
 from tests.reference import Problem, dense_solution
 
 STORED = Path(__file__).with_name("version1")

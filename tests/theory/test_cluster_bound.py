@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import linalg, sparse
 
-from fedgtv.theory import certificate
+from fedgtv.evaluation.theory import certificate
 
 SIZE = 3
 

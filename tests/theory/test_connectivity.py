@@ -4,8 +4,8 @@ import pytest
 from scipy import sparse
 
 from fedgtv.errors import FedGTVWarning
-from fedgtv.theory import connectivity
-from fedgtv.theory.connectivity import algebraic_connectivity
+from fedgtv.evaluation.theory import connectivity
+from fedgtv.evaluation.theory.connectivity import algebraic_connectivity
 
 
 def matrix(graph):

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from sklearn.base import BaseEstimator, clone, is_classifier, is_regressor
 
-from fedgtv import checks
 from fedgtv.arrays import Array
 from fedgtv.data.encoding import Encoding
 from fedgtv.errors import InputError
@@ -14,6 +13,7 @@ from fedgtv.models.base import Learner, Losses, Model, Schema, Shard
 from fedgtv.models.estimators.fitting import predictions
 from fedgtv.models.estimators.losses import EstimatorLosses
 from fedgtv.models.estimators.storage import Storage
+from fedgtv.support import checks
 
 DRAWN_ROWS = 500
 

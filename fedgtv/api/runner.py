@@ -1,0 +1,74 @@
+"""The coordinator's whole job on any runtime: claim the folder, run the pipeline, save the run."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from fedgtv.api.pipeline import coordinate
+from fedgtv.config.descriptions import describe_options
+from fedgtv.config.fingerprints import fingerprint_options
+from fedgtv.config.options import Options, Plan
+from fedgtv.config.scenario import Scenario
+from fedgtv.errors import InputError
+from fedgtv.evaluation.results import Results
+from fedgtv.federation.checkpoints import Checkpoints
+from fedgtv.federation.coordinator import Federation
+from fedgtv.models.base import Model
+from fedgtv.models.choice import model_for
+from fedgtv.results.folder import SUMMARY
+from fedgtv.results.folder.claim import checkpoints_for, claim, drop_checkpoints
+from fedgtv.results.folder.reading import read_run
+from fedgtv.results.folder.writing import write_run
+from fedgtv.results.run import Run
+
+Finished = tuple[Results, Model, dict[str, Any]]
+
+
+def conduct(
+    federation: Federation,
+    plan: Plan,
+    fingerprint: Callable[[], str],
+    scenario: Scenario | None = None,
+    out: Path | None = None,
+    resume: bool = False,
+) -> Run:
+    """`fingerprint` gives a digest of the data. It is called only with `out`, once that is claimed."""
+    if resume and plan.privacy:
+        raise InputError("privacy cannot cover resume: repeating the lost rounds would spend epsilon twice")
+    if out is None:
+        return Run(*_train(federation, plan, scenario), plan)
+
+    def identify() -> tuple[dict[str, Any], dict[str, str]]:
+        return describe_options(plan.options), fingerprint_options(plan.options)
+
+    with claim(out, resume):
+        data = fingerprint()  # even with privacy, since under `flwr run` this finds the nodes
+        with checkpoints_for(out, "private" if plan.privacy else data, identify) as folder:
+            federation.ledger.checkpoints = Checkpoints(folder, plan.options.checkpoint_seconds)
+            finished = read_run(out, plan.model, trust=False) if (out / SUMMARY).exists() else None
+            if finished is None or _asks_for_more(plan.options, finished):
+                finished = _train(federation, plan, scenario)
+                write_run(out, *finished)
+        if finished[0].summary["converged"] and not finished[0].summary["lost_clients"]:
+            drop_checkpoints(out)
+    return Run(*finished, plan)
+
+
+def _train(federation: Federation, plan: Plan, scenario: Scenario | None) -> Finished:
+    options = describe_options(plan.options)
+    results = coordinate(federation, plan)
+    results.summary["notes"] += federation.losses
+    model = plan.model or model_for(results.schema, results.summary["ridge"])
+    return results, model, options | (scenario.sources() if scenario else {})
+
+
+def _asks_for_more(options: Options, finished: Finished) -> bool:
+    """Whether resuming could improve on a finished run: by lost clients, a lower `tol` or more rounds."""
+    results, _, before = finished
+    if results.summary["lost_clients"]:
+        return True
+    if results.summary["converged"]:
+        return options.tol < before["tol"]
+    if options.max_rounds is None:
+        return "max_rounds" in before
+    return options.max_rounds > results.summary["rounds"]

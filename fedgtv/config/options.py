@@ -1,0 +1,192 @@
+"""The options of a run, checked and turned into objects."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from numbers import Real
+from typing import Any
+
+from fedgtv.clustering.estimator import FairSpectralClustering, check_options
+from fedgtv.config.conditions import Conditions, refuse_idle_settings
+from fedgtv.config.privacy import Privacy
+from fedgtv.config.privacy.budget import Budget
+from fedgtv.config.privacy.coverage import check_model, check_representation, uncovered
+from fedgtv.errors import FedGTVWarning, InputError, unknown
+from fedgtv.graphs.base import GraphRule, Representation
+from fedgtv.graphs.choice import RULES, as_representation, as_rule
+from fedgtv.graphs.learned import Learned
+from fedgtv.models.base import Model
+from fedgtv.models.choice import as_model
+from fedgtv.models.linear import Linear, LinearModel
+from fedgtv.solvers.base import Solver
+from fedgtv.solvers.choice import as_solver
+from fedgtv.solvers.penalties import Penalty, as_penalty
+from fedgtv.support import checks, plugins
+
+GRAPHS = {"learned": Learned, **RULES}
+EMBEDDINGS = ("parameters", "representation")
+
+
+@dataclass(frozen=True)
+class Options:
+    """What `simulate` documents, as the user gave it."""
+
+    model: Any = "auto"
+    graph: Any = "learned"
+    representation: Any = "auto"
+    penalty: Any = "squared"
+    alpha: Any = "auto"
+    weight_by_rows: bool = False
+    solver: Any = "auto"
+    max_rounds: int | None = None
+    tol: float = 1e-6
+    n_clusters: Any = "auto"
+    clustering: Any = None
+    embedding: str = "parameters"
+    baselines: Any = ()
+    conditions: Any = None
+    privacy: Any = None
+    nodes: Any = "auto"
+    timeout: float = 600.0
+    checkpoint_seconds: float = 10.0
+    seed: int = 0
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> "Options":
+        names = [option.name for option in fields(cls)]
+        for name in given.keys() - set(names):
+            raise unknown("option", name, names)
+        return cls(**given)
+
+
+@dataclass
+class Plan:
+    """The options as objects, the same on the coordinator and on every node. None stands for "auto"."""
+
+    options: Options
+    model: Model | None = field(init=False)
+    learned: Learned | None = field(init=False)
+    rule: GraphRule = field(init=False)
+    """The graph, or the one that learning starts from."""
+    representation: Representation = field(init=False)
+    penalty: Penalty = field(init=False)
+    alphas: list[float] | None = field(init=False)
+    solver: Solver | None = field(init=False)
+    n_clusters: int | str | None = field(init=False)
+    clustering: FairSpectralClustering | None = field(init=False)
+    conditions: Conditions | None = field(init=False)
+    """None on a sound network."""
+    privacy: Privacy | None = field(init=False)
+    budget: Budget | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        options = self.options
+        self._check_plain_options()
+        self.model = None if is_word(options.model, "auto") else as_model(options.model)
+        self.penalty = as_penalty(options.penalty)
+        self.solver = None if is_word(options.solver, "auto") else as_solver(options.solver)
+        self.alphas = None if is_word(options.alpha, "auto") else _alphas(options.alpha)
+        self._plan_clustering()
+        self._plan_graph()
+        self._plan_conditions()
+        self.privacy = _settings("privacy", Privacy, options.privacy)
+        self.budget = self._plan_privacy(self.privacy) if self.privacy else None
+
+    def _check_plain_options(self) -> None:
+        options = self.options
+        checks.flag("weight_by_rows", options.weight_by_rows)
+        checks.number("tol", options.tol)
+        checks.number("timeout", options.timeout, positive=True)
+        checks.number("checkpoint_seconds", options.checkpoint_seconds)
+        checks.number("seed", checks.whole("seed", options.seed, 0), at_most=2**32 - 1)
+        if options.max_rounds is not None:
+            checks.whole("max_rounds", options.max_rounds)
+        if not (is_word(options.nodes, "auto") or is_word(options.nodes, "each")):
+            checks.whole('nodes, unless "auto" or "each",', options.nodes)
+        if options.embedding not in EMBEDDINGS:
+            raise unknown("embedding", options.embedding, EMBEDDINGS)
+
+    def _plan_clustering(self) -> None:
+        count, clustering = self.options.n_clusters, self.options.clustering
+        if count is None or is_word(count, "none"):
+            self.n_clusters = None
+        else:
+            self.n_clusters = (
+                "auto" if is_word(count, "auto") else checks.whole('n_clusters, unless "auto",', count)
+            )
+        if isinstance(clustering, Mapping):
+            clustering = plugins.construct("clustering", FairSpectralClustering, clustering)
+        if clustering is not None and not isinstance(clustering, FairSpectralClustering):
+            raise InputError("clustering must be a FairSpectralClustering, or a table of its settings")
+        if self.n_clusters is None and (clustering is not None or self.options.embedding != "parameters"):
+            raise InputError(
+                "clustering and embedding have no effect when n_clusters is None; leave them out"
+            )
+        if clustering is not None:
+            check_options(clustering)
+            if clustering.n_clusters not in (self.n_clusters, FairSpectralClustering().n_clusters):
+                message = (
+                    f"the run's n_clusters replaces the clustering's; set n_clusters={clustering.n_clusters}"
+                )
+                warnings.warn(f"{message} on the run to use it", FedGTVWarning, stacklevel=2)
+        self.clustering = clustering
+
+    def _plan_graph(self) -> None:
+        graph, representation = self.options.graph, self.options.representation
+        name = graph.get("name") if isinstance(graph, Mapping) else graph
+        if isinstance(name, str):
+            graph = plugins.resolve("graph", graph, GRAPHS)
+        self.learned = graph if isinstance(graph, Learned) else None
+        if self.learned:
+            graph = "knn" if self.learned.start is None else self.learned.start
+        self.rule = as_rule(graph)
+        automatic = is_word(representation, "auto")
+        if not (automatic or self.rule.uses_representation or self.options.embedding == "representation"):
+            raise InputError("representation has no effect with this graph and embedding; leave it out")
+        linear = isinstance(self.model or Linear(), LinearModel) and self.options.privacy is None
+        default = "local_fit" if linear else "gradient"
+        self.representation = as_representation(default if automatic else representation)
+
+    def _plan_conditions(self) -> None:
+        given = self.options.conditions
+        self.conditions = _settings("conditions", Conditions, given)
+        if isinstance(given, Mapping):
+            refuse_idle_settings(set(given))
+        if self.conditions and not self.conditions.has_effect:
+            self.conditions = None
+
+    def _plan_privacy(self, privacy: Privacy) -> Budget:
+        if self.learned:
+            raise uncovered("graph='learned', the default", "use 'knn' or a graph that is public knowledge")
+        if self.rule.uses_rows and not self.rule.uses_representation:
+            raise uncovered(f"the graph rule {type(self.rule).__name__}", "use 'knn'")
+        if self.alphas is None or len(self.alphas) > 1:
+            raise uncovered("choosing alpha by validation, the default", "set alpha to one number")
+        if self.options.baselines:
+            raise uncovered("baselines", "set baselines to an empty list")
+        check_representation(self.representation)
+        if self.model:
+            check_model(self.model)
+        represents = self.rule.uses_representation or self.options.embedding == "representation"
+        scores = 1 if self.n_clusters is None else 3  # of GTVMin, and of the fair and the plain clusters
+        return Budget(
+            privacy, {"representation": int(represents), "gradient": privacy.steps, "score": scores}
+        )
+
+
+def _settings(option: str, kind: type, given: Any) -> Any:
+    if given is None or isinstance(given, kind):
+        return given
+    if not isinstance(given, Mapping):
+        raise InputError(f"{option} must be a table of settings, not {given!r}")
+    return plugins.construct(option, kind, given)
+
+
+def is_word(value: Any, word: str) -> bool:
+    return isinstance(value, str) and value.strip().casefold() == word
+
+
+def _alphas(alpha: Any) -> list[float]:
+    if isinstance(alpha, Real | str) or not hasattr(alpha, "__len__") or len(alpha) == 0:
+        return [checks.number('alpha, unless "auto" or a list,', alpha)]
+    return sorted({checks.number("every alpha", value) for value in alpha})

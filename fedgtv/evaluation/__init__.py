@@ -1,0 +1,1 @@
+"""Judging trained models: scores, curves, certificates and tuning."""

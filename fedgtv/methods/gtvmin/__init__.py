@@ -1,0 +1,1 @@
+"""GTVMin as a method, with the learning of its graph."""

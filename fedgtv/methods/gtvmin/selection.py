@@ -1,0 +1,129 @@
+"""Choosing the graph and alpha by federated validation, on rows that did not shape the graph."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from fedgtv.arrays import Array
+from fedgtv.evaluation.limits import validation_folds
+from fedgtv.federation.clients import Trainer
+from fedgtv.federation.rounds import Models
+from fedgtv.graphs.matrices import quality
+from fedgtv.methods.gtvmin.alphas import Path, Scale
+from fedgtv.methods.gtvmin.proposals import CUT_LEVEL, GRAPHS, Proposals, first_graph
+from fedgtv.methods.gtvmin.successive_halving import Entry, Race, contenders, has_clear_clusters
+
+RIDGES = (0.01, 0.1, 1.0, 10.0)  # times the loss's curvature
+
+
+@dataclass(frozen=True)
+class Selection:
+    """`n_clusters` counts the plain clusters, if validation settled that. `record` is for the summary."""
+
+    graph: sparse.csr_array
+    alpha: float
+    ridge: float | None = None
+    start: Models | None = None
+    n_clusters: int | None = None
+    record: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def select(trainer: Trainer) -> Selection:
+    plan = trainer.plan
+    if plan.alphas and len(plan.alphas) == 1 and not plan.learned:
+        return Selection(first_graph(trainer), plan.alphas[0])
+    scale, folds = Scale.measure(trainer), validation_folds(trainer)
+    if not folds:
+        graph = first_graph(trainer)
+        alpha = plan.alphas[-1] if plan.alphas else scale.alpha(graph, 0)
+        return Selection(graph, alpha, notes=["There are too few rows for validation, so nothing was tuned."])
+    race, counts_tried = Race(), dict[int, float]()
+    for inner in folds:
+        proposals = Proposals(inner, scale)
+        losses = _repeat(proposals, list(race.losses)) if race.losses else _explore(proposals)
+        race.add_fold(losses, int(trainer.counts.sum() - inner.counts.sum()), inner.scope.fold)
+        counts_tried = counts_tried or proposals.counts_tried
+        if race.settled:
+            break
+    name, ridge, alpha = race.leader
+    final = Proposals(trainer, scale, proposals)
+    chosen = getattr(final, name)
+    truth = trainer.federation.roster.true_clusters
+    record = {
+        "graph": name if plan.learned else None,
+        "validation_rows": race.rows,
+        "path": race.log,
+        "clusters_tried": [{"clusters": count, "loss": loss} for count, loss in counts_tried.items()],
+        "phases": {name: quality(graph, truth) for name, graph in proposals.phases.items() if plan.learned},
+    }
+    count = final.partition.count if name == "cut" else 1 if name == "random" else None
+    return Selection(chosen.graph, alpha, ridge, chosen.start, count, record, _reasons(trainer, race))
+
+
+def _explore(proposals: Proposals) -> dict[Entry, Array]:
+    """The first fold walks along each graph's path of alphas, and then tries ridges on the default model."""
+    plan = proposals.trainer.plan
+    losses: dict[Entry, Array] = {}
+
+    def walk(name: str, ridge: float | None) -> None:
+        path = _path(proposals, name, ridge)
+        if plan.alphas is None:
+            rival = min(losses.values(), key=np.sum, default=None)
+            path.explore(partial(proposals.scale.alpha, path.graph), CUT_LEVEL if name == "cut" else 0, rival)
+        for alpha in plan.alphas or ():
+            path.visit(alpha)
+        losses.update({Entry(name, ridge, alpha): sums for alpha, sums in path.losses.items()})
+
+    for name in proposals.available():
+        walk(name, None)
+    if plan.model is None and plan.alphas is None and plan.learned and not has_clear_clusters(losses):
+        for share in RIDGES:
+            walk("random", ridge := float(f"{share * proposals.scale.curvature:.1g}"))
+            if all(entry.ridge != ridge for entry in contenders(losses)) and not _improving(losses, ridge):
+                break
+    return losses
+
+
+def _improving(losses: dict[Entry, Array], ridge: float) -> bool:
+    """Whether this ridge is the best so far on the random graph."""
+    return (
+        min((e for e in losses if e.graph == "random"), key=lambda entry: losses[entry].sum()).ridge == ridge
+    )
+
+
+def _repeat(proposals: Proposals, entries: list[Entry]) -> dict[Entry, Array]:
+    losses: dict[Entry, Array] = {}
+    for (name, ridge), group in groupby(entries, key=lambda entry: entry[:2]):
+        path = _path(proposals, name, ridge)
+        losses |= {entry: path.visit(entry.alpha) for entry in sorted(group)}
+    return losses
+
+
+def _path(proposals: Proposals, name: str, ridge: float | None) -> Path:
+    trainer, proposal = proposals.trainer, getattr(proposals, name)
+    trainer.ledger.phase = "tuning"
+    return Path(trainer if ridge is None else trainer.with_ridge(ridge), proposal.graph, proposal.start)
+
+
+def _reasons(trainer: Trainer, race: Race) -> list[str]:
+    name, ridge, alpha = race.leader
+    reasons = []
+    if trainer.plan.learned:
+        lowest: dict[str, float] = {}
+        for line in sorted(race.log, key=lambda line: line["loss"]):
+            if line["fold"] == race.log[0]["fold"]:
+                lowest.setdefault(line["graph"], line["loss"])
+        figures = ", ".join(f"{graph} {loss:.3g}" for graph, loss in lowest.items())
+        reasons.append(f"Validation chose {GRAPHS[name]} (losses on its first fold: {figures}).")
+    if trainer.plan.alphas != [alpha]:
+        loss = race.losses[race.leader].sum() / race.rows
+        reasons.append(
+            f"Validation chose alpha = {alpha:g}{f' and ridge = {ridge:g}' if ridge else ''} "
+            f"(loss {loss:.3g} on {race.rows:,} rows that did not shape the graph)."
+        )
+    return reasons

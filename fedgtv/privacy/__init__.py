@@ -1,5 +1,0 @@
-"""Differential privacy for each row. Rows are read only to make the noisy means of `releases`."""
-
-from fedgtv.privacy.settings import Privacy
-
-__all__ = ["Privacy"]

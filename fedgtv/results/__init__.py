@@ -1,0 +1,1 @@
+"""A finished run: predictions, joining clients and the run folder."""

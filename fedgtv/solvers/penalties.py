@@ -1,0 +1,67 @@
+"""The penalties phi on the difference of two neighbours' parameters."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fedgtv.arrays import Array
+from fedgtv.errors import InputError
+from fedgtv.support import plugins
+
+
+class Penalty(ABC):
+    """A convex, even function of a difference. An object with these two methods is a penalty too."""
+
+    @abstractmethod
+    def value(self, differences: Array) -> Array:
+        """phi of each row of (edges, d)."""
+
+    @abstractmethod
+    def dual_prox(self, duals: Array, weights: Array, step: float) -> Array:
+        """Row by row, the proximal map of `step` times the convex conjugate of `weights[e] * phi`."""
+
+
+@dataclass(frozen=True)
+class Squared(Penalty):
+    """||.||_2^2, as in MOCHA."""
+
+    def value(self, differences: Array) -> Array:
+        return np.einsum("ij,ij->i", differences, differences)
+
+    def dual_prox(self, duals: Array, weights: Array, step: float) -> Array:
+        return duals * (2 * weights / (2 * weights + step))[:, None]
+
+
+@dataclass(frozen=True)
+class L2(Penalty):
+    """||.||_2: network Lasso."""
+
+    def value(self, differences: Array) -> Array:
+        return np.sqrt(np.einsum("ij,ij->i", differences, differences))
+
+    def dual_prox(self, duals: Array, weights: Array, step: float) -> Array:
+        return duals * (weights / np.maximum(self.value(duals), weights))[:, None]
+
+
+@dataclass(frozen=True)
+class L1(Penalty):
+    """||.||_1."""
+
+    def value(self, differences: Array) -> Array:
+        return np.abs(differences).sum(axis=1)
+
+    def dual_prox(self, duals: Array, weights: Array, step: float) -> Array:
+        return np.clip(duals, -weights[:, None], weights[:, None])
+
+
+PENALTIES = {"squared": Squared, "l2": L2, "l1": L1}
+
+
+def as_penalty(spec: Any) -> Penalty:
+    penalty = plugins.resolve("penalty", spec, PENALTIES)
+    for method in ("value", "dual_prox"):
+        if not callable(getattr(penalty, method, None)):
+            raise InputError(f"the penalty {type(penalty).__name__} has no `{method}` method")
+    return penalty
