@@ -91,7 +91,12 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(value, BaseEstimator):
         return [type(value), value.get_params(deep=False)]
     if type(value).__module__.startswith("fedgtv.") and dataclasses.is_dataclass(value):
-        return [getattr(value, field.name) for field in dataclasses.fields(value) if field.init]
+        settings = [(field, getattr(value, field.name)) for field in dataclasses.fields(value) if field.init]
+        return [
+            set_to
+            for field, set_to in settings
+            if set_to is not None or "digested_when_set" not in field.metadata
+        ]
     users = _is_users(sys.modules.get(type(value).__module__))
     return [type(value), getattr(value, "__dict__", None)] if users else []
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from fedgtv.errors import InputError, unknown
-from fedgtv.models.base import Learner, Model, Schema
+from fedgtv.models import class_shares
+from fedgtv.models.base import Learner, Schema
 from fedgtv.support import checks
 
 LOSS_TASKS = {
@@ -16,10 +17,15 @@ LOSS_TASKS = {
     "mae": "regression",
     "huber": "regression",
 }
+# Any other function may take probabilities or margins, to which log shares cannot be added.
+LOGIT_LOSSES = {
+    *("CrossEntropyLoss", "cross_entropy", "NLLLoss", "nll_loss"),
+    *("BCEWithLogitsLoss", "binary_cross_entropy_with_logits"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Neural(Model):
+class Neural(class_shares.SkewAware):
     """How a module is trained.
 
     loss: a name, or a function (outputs, targets) -> mean loss. None picks "cross_entropy" or "mse".
@@ -56,12 +62,19 @@ class Neural(Model):
             checks.whole("decay_rounds", self.decay_rounds)
         if self.vectorize is not None:
             checks.flag("vectorize", self.vectorize)
+        class_shares.check(self.class_shares)
         checks.whole("batch_size", self.batch_size)
         checks.whole("local_steps", self.local_steps)
 
     @property
     def task(self) -> str | None:
         return LOSS_TASKS[self.loss] if isinstance(self.loss, str) else None
+
+    @property
+    def _has_logits(self) -> bool:
+        if callable(self.loss):
+            return getattr(self.loss, "__name__", type(self.loss).__name__) in LOGIT_LOSSES
+        return self.task != "regression"
 
     def _learner(self, make_module: Callable[[], Any], schema: Schema) -> Learner:
         from fedgtv.models.pytorch.learner import TorchLearner

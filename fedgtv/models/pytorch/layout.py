@@ -10,6 +10,7 @@ from torch import Tensor
 from fedgtv.arrays import Array
 
 Tensors = dict[Any, Tensor]
+OFFSETS = ".offsets"  # no tensor of a module can have this name
 Clients = Array | int
 """An array of clients gives tensors a leading axis; a single client gives the module's own shapes."""
 

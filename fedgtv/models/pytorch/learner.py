@@ -13,9 +13,10 @@ from torch.nn import functional
 
 from fedgtv.arrays import Array
 from fedgtv.errors import InputError, unknown
+from fedgtv.models import class_shares
 from fedgtv.models.base import Learner, Losses, Schema, Shard
 from fedgtv.models.neural import Neural
-from fedgtv.models.pytorch.layout import Clients, Layout, Tensors
+from fedgtv.models.pytorch.layout import OFFSETS, Clients, Layout, Tensors
 from fedgtv.models.pytorch.losses import MOST_ROWS, TorchLosses
 from fedgtv.models.pytorch.optimizers import Recipe
 
@@ -40,6 +41,7 @@ class TorchLearner(Learner):
 
     def __init__(self, make_module: Callable[[], Any], settings: Neural, schema: Schema) -> None:
         self.settings, self.schema, self.device = settings, schema, _device(settings.device)
+        class_shares.check_classes(settings.class_shares, schema.n_classes)
         self.has_personal_layers = bool(settings.personal)
         loss = settings.loss or ("mse" if schema.task == "regression" else "cross_entropy")
         self._loss = LOSSES[loss] if isinstance(loss, str) else loss
@@ -54,7 +56,7 @@ class TorchLearner(Learner):
             )
             self._try_module()
         self._lay_out()
-        self._mode = False, False
+        self._mode = [False, False]  # shared with copies, as the module is
         self.stackable = settings.vectorize is not False
         """Turns False for good once `vmap` has failed on the module."""
 
@@ -97,7 +99,7 @@ class TorchLearner(Learner):
                 f"the module returned {found} for {TRIAL_ROWS} rows; it must return (rows, outputs)"
             )
         width, n_classes, loss = outputs[0].numel(), self.schema.n_classes, self.settings.loss
-        self.single = width == 1
+        self.width, self.single = width, width == 1
         if self.schema.task == "regression":
             if not self.single:
                 raise InputError(f"the module has {width} outputs, but a regression needs 1")
@@ -133,6 +135,10 @@ class TorchLearner(Learner):
         self.buffers = Layout(buffers, self.personal.end)
         self.optimizer_state = Layout(self.recipe.state if self.recipe else {}, self.buffers.end)
         self.size = self.coupled.end
+        self.blocks: dict[str, slice] = {}
+        for name, columns in self.coupled.columns.items():
+            layer = name.rpartition(".")[0] or name
+            self.blocks[layer] = slice(self.blocks.get(layer, columns).start, columns.stop)
         self.numpy_dtype = np.float64 if self.dtype == torch.float64 else np.float32
         self._tied = len(parameters) < len(list(self.module.named_parameters(remove_duplicate=False)))
 
@@ -147,12 +153,20 @@ class TorchLearner(Learner):
             layout.write(private, 0, layout.examples)
         return private[0]
 
+    def with_class_shares(self, pseudo_counts: Sequence[float] | None = None) -> Learner:
+        learner = copy.copy(self)
+        if self.schema.n_classes:
+            learner.settings = self.settings.with_class_shares(pseudo_counts)
+        return learner
+
     def losses(self, shard: Shard) -> Losses:
         return TorchLosses(self, shard)
 
     def outputs(self, w: Array, private: Array, exported: bytes | None, X: Array) -> Array:
         self.set_mode(training=False)
         tensors = self.coupled.read(w[None], 0) | self.own_tensors(private[None], 0)
+        if exported:
+            tensors[OFFSETS] = self.output_offsets(class_shares.from_bytes(exported))
         with torch.no_grad(), self.own_randomness():
             torch.manual_seed(self.schema.seed)
             parts = [self.scores(self.forward(tensors, part)) for part in self.inputs(X).split(MOST_ROWS)]
@@ -168,7 +182,22 @@ class TorchLearner(Learner):
         return torch.tensor(y).to(self.device, self.dtype if self.single else torch.int64)
 
     def forward(self, tensors: Tensors, X: Tensor) -> Tensor:
-        return functional_call(self.module, tensors, (X,), tie_weights=self._tied)
+        weights = {name: tensor for name, tensor in tensors.items() if name != OFFSETS}
+        outputs = functional_call(self.module, weights, (X,), tie_weights=self._tied)
+        if OFFSETS not in tensors:
+            return outputs
+        outputs = outputs + tensors[OFFSETS]
+        loss = self.settings.loss
+        normalised = (
+            getattr(loss, "__name__", type(loss).__name__) in ("NLLLoss", "nll_loss") or loss == "nll"
+        )
+        return outputs.log_softmax(dim=1) if normalised else outputs
+
+    def output_offsets(self, by_class: Array) -> Tensor:
+        """Offsets for each output, from those for each class."""
+        padding = [(0, 0)] * (by_class.ndim - 1) + [(0, max(self.width, 2) - by_class.shape[-1])]
+        padded = np.pad(by_class, padding)
+        return torch.tensor(np.diff(padded) if self.single else padded).to(self.device, self.dtype)
 
     def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
         # Targets take the shape of a single output, or the loss would broadcast one against the other.
@@ -185,8 +214,8 @@ class TorchLearner(Learner):
 
     def set_mode(self, training: bool, one_row: bool = False) -> None:
         """A single row has no batch statistics, so BatchNorm then uses its running ones."""
-        if self._mode != (training, one_row):
-            self._mode = training, one_row
+        if self._mode != [training, one_row]:
+            self._mode[:] = training, one_row
             self.module.train(training)
             for layer in self.module.modules() if one_row else ():
                 if isinstance(layer, BATCH_NORMS):

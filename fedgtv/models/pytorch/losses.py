@@ -12,8 +12,9 @@ from torch import Tensor
 from fedgtv.arrays import Array, keyed_uniform
 from fedgtv.data.rows import Rows
 from fedgtv.errors import InputError
+from fedgtv.models import class_shares
 from fedgtv.models.base import Shard
-from fedgtv.models.pytorch.layout import Clients, Tensors
+from fedgtv.models.pytorch.layout import OFFSETS, Clients, Tensors
 from fedgtv.models.pytorch.optimizers import USUAL_STEP
 from fedgtv.models.pytorch.stacking import over_clients, take
 from fedgtv.models.pytorch.stepping import Batches, Pass, gradients
@@ -37,6 +38,15 @@ class TorchLosses(SteppedLosses):
         self.learner, self.settings = learner, learner.settings
         self.private = np.tile(learner.initial_private(), (shard.rows.n_clients, 1))
         self.train_rows = learner.inputs(shard.rows.X), learner.targets(shard.rows.y)
+        self.offsets = None
+        if shares := self.settings.class_shares:
+            self.offsets = class_shares.offsets(shard.rows, learner.schema.n_classes, shares)
+
+    def export(self, W: Array) -> list[bytes] | None:
+        return None if self.offsets is None else class_shares.to_bytes(self.offsets)
+
+    def _shares(self, clients: Clients) -> Tensors:
+        return {} if self.offsets is None else {OFFSETS: self.learner.output_offsets(self.offsets[clients])}
 
     def evaluate(self, W: Array, rows: Rows) -> tuple[Array, Array]:
         learner, result = self.learner, np.zeros((2, len(W)))
@@ -54,6 +64,7 @@ class TorchLosses(SteppedLosses):
 
         def work(clients: Clients) -> None:
             tensors = learner.coupled.read(W, clients) | learner.own_tensors(self.private, clients)
+            tensors |= self._shares(clients)
             apply = over_clients(measure, clients)
             parts = [share * apply(tensors, *part) for share, part in _in_parts(data, rows, clients)]
             result.T[clients] = torch.stack(parts).sum(dim=0).numpy(force=True)
@@ -68,6 +79,7 @@ class TorchLosses(SteppedLosses):
 
         def work(clients: Clients) -> None:
             coupled, own = learner.coupled.read(W, clients), learner.own_tensors(self.private, clients)
+            own |= self._shares(clients)
             total = {name: torch.zeros_like(tensor) for name, tensor in coupled.items()}
             for share, part in _in_parts(self.train_rows, self.shard.rows, clients):
                 for name, gradient in gradients(learner, clients, coupled, own, *part)[1].items():
@@ -97,6 +109,7 @@ class TorchLosses(SteppedLosses):
 
         def work(clients: Clients) -> None:
             local = Pass(learner, clients, at, private, batches.of(clients))
+            local.buffers |= self._shares(clients)
             step = private[clients, STEP] if private[clients, PASSES].all() else self._first_step(local)
             anchors = learner.coupled.read(anchor, clients) if pull[clients].any() else {}
             if learner.recipe is None:
