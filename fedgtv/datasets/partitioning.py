@@ -9,6 +9,7 @@ from fedgtv.arrays import Array
 from fedgtv.data import FederatedData, Rows
 from fedgtv.data.limits import check_cells
 from fedgtv.data.stacking import as_features, as_targets, first_not_finite
+from fedgtv.datasets.label_skew import by_dirichlet, by_few_classes, deal, deal_by_shares, in_own_shares
 from fedgtv.datasets.population import (
     ClusterSizes,
     check_counts,
@@ -17,6 +18,7 @@ from fedgtv.datasets.population import (
     draw_memberships,
 )
 from fedgtv.errors import InputError
+from fedgtv.support import checks
 
 
 def partition(
@@ -28,23 +30,61 @@ def partition(
     n_test: int = 0,
     n_rotations: int = 1,
     n_label_shifts: int = 1,
+    dirichlet: float | None = None,
+    classes_per_client: int | None = None,
     label_skew: float = 0.0,
     size_skew: float = 0.0,
     cluster_sizes: ClusterSizes = "equal",
     n_groups: int = 0,
     seed: int = 0,
 ) -> FederatedData:
-    """Deal the rows of X and y to `n_clients` clients. The options combine freely.
+    """Deal the rows of a central dataset to clients.
 
-    n_rows: training rows per client on average; by default all but the test rows. No row is dealt twice.
-    n_test: test rows per client, from rows that nobody trains on. Clients share them if too few are left.
-    n_rotations: clusters that see images turned by multiples of 360 / n_rotations degrees. X is
+    The options combine freely, but `dirichlet`, `classes_per_client` and `label_skew` exclude each
+    other. Under each of those, a client's test rows have the class shares of its training rows.
+
+    Parameters
+    ----------
+    X, y : array-like
+        The rows and their targets.
+    n_clients : int
+        Every client gets at least one training row.
+    n_rows : int, optional
+        Training rows per client on average; by default all but the test rows. No row is dealt twice.
+    n_test : int
+        Test rows per client, from rows that nobody trains on. They repeat where too few are left.
+        For a share of each client's rows, leave this out and call `hold_out` on the result.
+    n_rotations : int
+        Clusters that see images turned by multiples of 360 / n_rotations degrees. X is
         (rows, height, width), with any channels first or last.
-    n_label_shifts: clusters whose labels move on by 0, 1, ... classes; each pairs with every rotation.
-    label_skew: each client's class shares are drawn from Dirichlet(1 / label_skew); 0 deals rows at random.
-    size_skew: the standard deviation of the log of the clients' sizes.
-    cluster_sizes: "equal", "1/rank" or a list of weights.
-    n_groups: groups, spread equally over every cluster.
+    n_label_shifts : int
+        Clusters whose labels move on by 0, 1, ... classes; each pairs with every rotation.
+    dirichlet : float, optional
+        The usual alpha: each class is split over the clients in Dirichlet(alpha) proportions, so their
+        sizes differ too. The smaller it is, the stronger the skew.
+    classes_per_client : int, optional
+        Each client holds exactly this many classes, and shares each evenly with its other holders.
+    label_skew : float
+        Each client's class shares are drawn from Dirichlet(1 / label_skew), which leaves its size alone.
+    size_skew : float
+        The standard deviation of the log of the clients' sizes.
+    cluster_sizes : "equal", "1/rank" or list of float
+        The clusters' weights.
+    n_groups : int
+        Groups, spread equally over every cluster.
+    seed : int
+        Decides every draw.
+
+    Returns
+    -------
+    FederatedData
+        With `true_clusters` where there are rotations or label shifts.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_digits
+    >>> partition(*load_digits(return_X_y=True), 10, dirichlet=0.1, n_test=20)
+    FederatedData(10 clients, 1,597 training rows, 200 test rows)
     """
     X, y = as_features(X, "X"), as_targets(y, "y")
     if X.ndim == 0 or len(X) != len(y):
@@ -57,20 +97,27 @@ def partition(
     check_strengths(label_skew=label_skew, size_skew=size_skew)
     total = _training_total(len(y), n_clients, n_rows, n_test)
     check_cells(total + n_clients * n_test, X[0].size, "the data")
-    by_class = label_skew > 0 or n_label_shifts > 1
+    skewed = _check_skew(dirichlet, classes_per_client, label_skew)
+    by_class = skewed or n_label_shifts > 1
     if by_class and y.dtype.kind == "f" and np.any(y != np.round(y)):
-        raise InputError("label_skew and n_label_shifts need class labels, but y has fractions")
+        raise InputError("skewed or shifted labels need class labels, but y has fractions")
     classes, labels = np.unique(y, return_inverse=True)
     if n_label_shifts > len(classes):
         raise InputError(
             f"{len(classes)} classes allow at most {len(classes)} label shifts, not {n_label_shifts}"
         )
+    if classes_per_client and not classes_per_client <= len(classes) <= classes_per_client * n_clients:
+        raise InputError(
+            f"{n_clients:,} clients that hold all {len(classes):,} classes need a classes_per_client from "
+            f"{-(-len(classes) // n_clients):,} to {len(classes):,}, not {classes_per_client:,}"
+        )
+    if skewed:
+        check_cells(n_clients, len(classes), "the table of clients and classes")
 
     members, sizes, tastes, dealer = np.random.default_rng(seed).spawn(4)
     n_clusters = n_rotations * n_label_shifts
     clusters, groups = draw_memberships(members, n_clients, n_clusters, cluster_sizes, n_groups)
     counts = draw_counts(sizes, n_clients, total, size_skew)
-    shares = tastes.dirichlet(np.full(len(classes), 1 / label_skew), n_clients) if label_skew else None
 
     def rows_at(dealt: Array, counts: Array) -> Rows:
         shift, turn = np.divmod(np.repeat(clusters, counts), n_rotations)
@@ -79,23 +126,29 @@ def partition(
             features[turn == step] = _rotate(features[turn == step], 360 * step / n_rotations)
         return Rows(features, classes[(labels[dealt] + shift) % len(classes)], counts)
 
-    order = dealer.permutation(len(y))
-    if shares is None:
-        train, spare = order[:total], order[total:]
+    order, test_counts = dealer.permutation(len(y)), np.full(n_clients, n_test)
+    if skewed:
+        pool = _training_pool(order, labels, max(total, len(y) - n_clients * n_test))
+        stock = np.bincount(labels[pool], minlength=len(classes))
+        if label_skew:
+            shares = tastes.dirichlet(np.full(len(classes), 1 / label_skew), n_clients)
+            train, held = deal_by_shares(dealer, pool, labels, shares, counts)
+        elif dirichlet:
+            held = by_dirichlet(tastes, stock, dirichlet, counts)
+            train = deal(dealer, pool, labels, held)
+        elif classes_per_client:
+            held = by_few_classes(tastes, stock, classes_per_client, counts)
+            train = deal(dealer, pool, labels, held)
+        counts = held.sum(axis=1)
+        spare = order[~np.isin(order, train)]
+        tested = in_own_shares(held, np.bincount(labels[spare], minlength=len(classes)), n_test)
+        test, test_counts = deal(dealer, spare, labels, tested), tested.sum(axis=1)
     else:
-        # The test pool is set aside first, so that training cannot use up a class.
-        pool, spare = np.split(order, [len(y) - min(n_clients * n_test, len(y) - total)])
-        train = _deal_by_class(dealer, pool, labels, shares, counts, shared=False)
-    test_counts = np.full(n_clients, n_test)
-    test = None
-    if n_test and shares is None:
-        test = rows_at(np.resize(spare, n_clients * n_test), test_counts)
-    elif n_test and shares is not None:
-        test = rows_at(_deal_by_class(dealer, spare, labels, shares, test_counts, shared=True), test_counts)
+        train, test = order[:total], np.resize(order[total:], n_clients * n_test)
     return FederatedData(
         list(range(n_clients)),
         rows_at(train, counts),
-        test,
+        rows_at(test, test_counts) if len(test) else None,
         groups=groups,
         true_clusters=clusters if n_clusters > 1 else None,
         task="classification" if by_class else None,
@@ -116,28 +169,24 @@ def _training_total(available: int, n_clients: int, n_rows: int | None, n_test: 
     return total
 
 
-def _deal_by_class(
-    rng: np.random.Generator, pool: Array, labels: Array, shares: Array, counts: Array, *, shared: bool
-) -> Array:
-    """Rows of `pool`, client after client, with classes drawn from each client's `shares` while they last.
+def _check_skew(dirichlet: float | None, classes_per_client: int | None, label_skew: float) -> bool:
+    """Whether the labels are skewed."""
+    if dirichlet is not None:
+        checks.number("dirichlet", dirichlet, positive=True)
+    if classes_per_client is not None:
+        checks.whole("classes_per_client", classes_per_client)
+    given = {"dirichlet": dirichlet, "classes_per_client": classes_per_client, "label_skew": label_skew}
+    if len(names := [name for name, value in given.items() if value]) > 1:
+        raise InputError(f"{names[0]} and {names[1]} are two kinds of label skew; give only one")
+    return bool(names)
 
-    With `shared`, each client draws from the whole pool, and takes up where the last one stopped.
-    """
-    pool = pool[np.argsort(labels[pool], kind="stable")]
-    stock = np.bincount(labels[pool], minlength=shares.shape[1])
-    starts, used = np.cumsum(stock) - stock, np.zeros_like(stock)
-    dealt = {}
-    for client in rng.permutation(len(counts)):  # the last clients get what is left, so nobody is always last
-        left = stock if shared else stock - used
-        taken = np.zeros_like(stock)
-        while (short := counts[client] - taken.sum()) > 0:
-            weights = (shares[client] + 1e-12) * (taken < left)
-            taken = np.minimum(taken + rng.multinomial(short, weights / weights.sum()), left)
-        classes = np.repeat(np.arange(len(stock)), taken)
-        within = np.arange(len(classes)) - (np.cumsum(taken) - taken)[classes]
-        dealt[client] = rng.permutation(pool[starts[classes] + (used[classes] + within) % stock[classes]])
-        used += taken
-    return np.concatenate([dealt[client] for client in range(len(counts))])
+
+def _training_pool(order: Array, labels: Array, size: int) -> Array:
+    """The first `size` rows of `order`, except that every class gets a row on both sides if it can."""
+    place = np.ones(len(order), np.int8)
+    place[len(order) - 1 - np.unique(labels[order[::-1]], return_index=True)[1]] = 2
+    place[np.unique(labels[order], return_index=True)[1]] = 0
+    return order[np.argsort(place, kind="stable")[:size]]
 
 
 def _rotate(images: Array, degrees: float) -> Array:

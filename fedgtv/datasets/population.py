@@ -26,6 +26,15 @@ def apportion(total: int, weights: Array) -> Array:
     exact = total * weights / weights.sum()
     if exact.min() < 1:
         exact = 1 + (total - len(weights)) * weights / weights.sum()
+    return _rounded(exact, total)
+
+
+def largest_remainders(total: int, weights: Array) -> Array:
+    """Like `apportion`, but a small weight may get 0."""
+    return _rounded(total * weights / weights.sum(), total)
+
+
+def _rounded(exact: Array, total: int) -> Array:
     counts = np.floor(exact).astype(np.int64)
     counts[np.argsort(counts - exact, kind="stable")[: total - counts.sum()]] += 1
     return counts

@@ -26,7 +26,51 @@ def test_no_row_is_dealt_twice_or_both_trained_and_tested_on(n_clients, n_rows, 
 def test_class_shares_have_the_dirichlet_second_moment_in_training_and_test_rows(skew):
     data = partition(np.arange(50_000), np.arange(50_000) % 5, 300, n_rows=30, n_test=30, label_skew=skew)
     train, test = (rows.sums(np.eye(5)[rows.y]) / 30 for rows in (data.train, data.test))
-    assert (train * test).sum(axis=1).mean() == pytest.approx((1 + skew) / (5 + skew), rel=0.08)
+    moment = (1 + skew) / (5 + skew)
+    drawn = moment + (1 - moment) / 30  # of the shares in 30 rows, which the test rows follow
+    assert (train * test).sum(axis=1).mean() == pytest.approx(drawn, rel=0.08)
+
+
+def class_counts(rows):
+    return rows.sums(np.eye(5)[rows.y])
+
+
+SKEWS = [{"label_skew": 10}, {"dirichlet": 0.1}, {"dirichlet": 1e-4}, {"classes_per_client": 2}]
+
+
+@given(
+    st.sampled_from(SKEWS), st.integers(3, 30), st.sampled_from([None, 9]), st.floats(0, 1), st.integers(0, 9)
+)
+def test_test_rows_have_each_clients_own_class_shares(skew, n_clients, n_rows, size_skew, seed):
+    options = {"n_rows": n_rows, "size_skew": size_skew, "n_label_shifts": 2, "seed": seed}
+    data = partition(ROWS, LABELS, n_clients, n_test=75, **options, **skew)
+    train, test = class_counts(data.train), class_counts(data.test)
+    assert np.abs(test - 75 * train / data.counts[:, None]).max() < 1
+    assert not test[train == 0].any()
+    assert len(set(data.train.X[:, 0])) == (n_clients * n_rows if n_rows else 3000 - 75 * n_clients)
+    assert data.counts.min() >= 1
+    assert not set(data.train.X[:, 0]) & set(data.test.X[:, 0])
+
+
+def test_a_rare_class_is_both_trained_and_tested_on():
+    labels = np.r_[np.arange(2998) % 4, 4, 4]
+    data = partition(ROWS, labels, 5, classes_per_client=1, n_test=3)
+    np.testing.assert_array_equal(class_counts(data.train) > 0, class_counts(data.test) > 0)
+
+
+@pytest.mark.parametrize("alpha", [0.1, 2.0])
+def test_dirichlet_splits_each_class_over_the_clients(alpha):
+    data = partition(np.arange(100_000), np.arange(100_000) % 200, 10, dirichlet=alpha)
+    shares = data.train.sums(np.eye(200, dtype=np.int8)[data.train.y]) / 500
+    assert np.square(shares).sum(axis=0).mean() == pytest.approx((1 + alpha) / (1 + 10 * alpha), rel=0.06)
+
+
+@given(st.integers(5, 40), st.integers(1, 5))
+def test_clients_hold_exactly_their_number_of_classes_and_share_them_evenly(n_clients, classes):
+    counts = class_counts(partition(ROWS, LABELS, n_clients, classes_per_client=classes).train)
+    assert set((counts > 0).sum(axis=1)) == {classes}
+    assert np.ptp((counts > 0).sum(axis=0)) <= 1
+    assert max(np.ptp(column[column > 0]) for column in counts.T) <= 0.02 * counts.max() + 1
 
 
 def test_sizes_are_log_normal():
@@ -74,6 +118,11 @@ def test_rotated_digits_turn_back_into_the_originals():
         (LABELS, {"n_rotations": 2}, "needs images"),
         (LABELS, {"n_label_shifts": 6}, "at most 5 label shifts"),
         (LABELS / 3, {"label_skew": 1}, "need class labels"),
+        (LABELS, {"dirichlet": 0}, "dirichlet must be a finite number above 0"),
+        (LABELS, {"dirichlet": 1, "label_skew": 1}, "give only one"),
+        (LABELS, {"classes_per_client": 6}, "from 1 to 5, not 6"),
+        (ROWS % 50, {"classes_per_client": 2}, "from 5 to 50, not 2"),
+        (LABELS, {"classes_per_client": 3, "n_rows": 2}, "cannot go to 6 clients"),
     ],
 )
 def test_bad_options_are_named(y, options, message):
