@@ -1,6 +1,7 @@
 """Similarity graphs: what clients release, and the rules that link them."""
 
 from fedgtv.graphs.base import Clients, GraphRule, Representation
+from fedgtv.graphs.class_means import ClassMeans
 from fedgtv.graphs.distributions import KernelMean
 from fedgtv.graphs.divergence import Divergence
 from fedgtv.graphs.domain import Attributes, Coordinates
@@ -14,6 +15,7 @@ from fedgtv.graphs.two_sample import TwoSample
 __all__ = [
     "RBF",
     "Attributes",
+    "ClassMeans",
     "Clients",
     "Coordinates",
     "Divergence",

@@ -19,6 +19,10 @@ class Representation(ABC):
     def compute(self, losses: Losses, learner: Learner, schema: Schema) -> Array:
         """(clients, length), finite. A client's vector must not depend on who shares its node."""
 
+    def points(self, released: Array, schema: Schema) -> Array:
+        """On the coordinator: from all the released vectors to points that are compared by distance."""
+        return released
+
 
 @dataclass(frozen=True)
 class Clients:

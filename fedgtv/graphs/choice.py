@@ -10,6 +10,7 @@ from scipy import sparse
 
 from fedgtv.errors import InputError
 from fedgtv.graphs.base import GraphRule, Representation
+from fedgtv.graphs.class_means import ClassMeans
 from fedgtv.graphs.distributions import KernelMean, KernelSpread, SecondMoments
 from fedgtv.graphs.divergence import Divergence
 from fedgtv.graphs.domain import Attributes, Coordinates
@@ -23,6 +24,7 @@ from fedgtv.support import plugins
 REPRESENTATIONS: dict[str, Any] = {
     "gradient": Gradient,
     "local_fit": LocalFit,
+    "class_means": ClassMeans,
     "moments": Moments,
     "kernel_mean": KernelMean,
     "kernel_spread": KernelSpread,
