@@ -1,4 +1,5 @@
 import sys
+import tomllib
 
 import pytest
 from flwr.cli.build import build_fab_from_disk
@@ -45,6 +46,10 @@ def test_flower_bundles_the_app_without_its_runs(folder):
     bundle = build_fab_from_disk(folder)
     assert all(name in bundle for name in (b"scenario.toml", b"model.py", b"app.py"))
     assert b"summary.json" not in bundle
+
+
+def test_the_app_asks_flower_to_install_nothing_from_an_index(folder):
+    assert tomllib.loads((folder / "pyproject.toml").read_text())["project"]["dependencies"] == []
 
 
 def test_nothing_is_overwritten(folder, capsys):
