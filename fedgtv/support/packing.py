@@ -9,6 +9,8 @@ from scipy import sparse
 
 from fedgtv.arrays import Array
 
+KINDS = "biuf"  # booleans, integers and floats
+
 
 def split(tree: Any) -> tuple[str, list[Array]]:
     arrays: list[Array] = []
@@ -18,7 +20,7 @@ def split(tree: Any) -> tuple[str, list[Array]]:
             return value.item()
         if isinstance(value, sparse.csr_array):
             return {"$csr": [value.data, value.indices, value.indptr], "shape": value.shape}
-        if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf":
+        if not isinstance(value, np.ndarray) or value.dtype.kind not in KINDS:
             raise TypeError(f"cannot pack a {type(value).__name__}")
         arrays.append(value)
         return {"$array": len(arrays) - 1, "dtype": value.dtype.str, "shape": value.shape}

@@ -1,6 +1,7 @@
 """Sensitivity, noise and accounting."""
 
 import dp_accounting
+import mpmath
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,6 +9,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import fedgtv
+from fedgtv.config.privacy import Privacy
+from fedgtv.config.privacy.budget import Budget
+from fedgtv.config.privacy.settings import LEAST_DELTA, LEAST_EPSILON, MOST_DELTA, MOST_EPSILON
 from fedgtv.data import Rows
 from fedgtv.datasets import clustered_regression
 from fedgtv.federation.privacy.releases import clipped_means, secret_normal
@@ -62,6 +66,38 @@ def test_rows_are_clipped_one_by_one_across_batches(monkeypatch):
 
 def test_the_noise_is_standard_normal(seed_noise):
     assert stats.kstest(secret_normal((200, 100)).ravel(), "norm").pvalue > 0.01
+
+
+def draws_after_zero_bytes(monkeypatch, zero_bytes, count):
+    """Noise, given that its tail probability starts with this many zero bytes."""
+    random, calls = np.random.default_rng(0), iter(range(10**6))
+
+    def token_bytes(length):
+        return bytes(length) if 0 < next(calls) <= zero_bytes else random.bytes(length)
+
+    monkeypatch.setattr("fedgtv.federation.privacy.releases.token_bytes", token_bytes)
+    return secret_normal((count,))
+
+
+@pytest.mark.parametrize("zero_bytes", [1, 10, 2500])
+def test_the_noise_is_normal_far_into_its_tails(monkeypatch, zero_bytes):
+    noise = draws_after_zero_bytes(monkeypatch, zero_bytes, 2000)
+    within_the_tail = np.exp(stats.norm.logsf(np.abs(noise)) + (1 + 8 * zero_bytes) * np.log(2))
+    assert stats.kstest(within_the_tail, "uniform").pvalue > 0.01
+    assert 900 < (noise > 0).sum() < 1100
+
+
+@pytest.mark.parametrize("epsilon", [LEAST_EPSILON, 1, 60, MOST_EPSILON])
+@pytest.mark.parametrize("delta", [LEAST_DELTA, MOST_DELTA])
+def test_delta_holds_at_every_accepted_epsilon(monkeypatch, epsilon, delta):
+    """By the Gaussian mechanism's exact delta (Balle and Wang, 2018), and the chance of passing the cut."""
+    budget = Budget(Privacy(epsilon, delta), {"representation": 1, "gradient": 40, "score": 3})
+    shift = sum(count / budget.multipliers[kind] ** 2 for kind, count in budget.allowed.items()) ** 0.5
+    cut = abs(draws_after_zero_bytes(monkeypatch, 10**6, 1)[0])
+    with mpmath.workdps(60):
+        ratio = mpmath.mpf(epsilon) / shift
+        exact = mpmath.ncdf(shift / 2 - ratio) - mpmath.exp(epsilon) * mpmath.ncdf(-shift / 2 - ratio)
+        assert 0.99 * delta < exact + mpmath.ncdf(shift - cut) <= delta
 
 
 def test_the_noise_in_a_run_is_what_its_summary_states(seed_noise):

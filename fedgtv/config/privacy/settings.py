@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import date
 from importlib.util import find_spec
 from numbers import Real
 from typing import Any
@@ -14,11 +15,34 @@ UNIT = "one row of one client, replaced by any other"
 LEAST_EPSILON, MOST_EPSILON = 1e-3, 1e4
 LEAST_DELTA, MOST_DELTA = 1e-10, 0.01
 MOST_STEPS = 100_000
+EPOCH = date(1970, 1, 1)
 
 
 @dataclass(frozen=True)
 class Privacy:
-    """docs/privacy.md describes each setting. `classes`, `ranges` and `categories` are public knowledge."""
+    """Differential privacy for each row of each client.
+
+    Parameters
+    ----------
+    epsilon, delta : float
+        The guarantee for the whole run.
+    clip : float
+        The longest that one row's gradient or representation may be.
+    steps : int
+        The number of noisy gradient steps.
+    step_size : float
+        The size of each step.
+    score_clip : float
+        The largest squared error that one row can have.
+    graph_share, score_share : float
+        The shares of the budget for the representation and for the scores. The gradients get the rest.
+    classes : list, optional
+        The class labels, from public knowledge. Without them the task is regression.
+    ranges : dict
+        For each numeric column of a table, `[low, high]` from public knowledge; dates as "2024-01-31".
+    categories : dict
+        For each other column of a table, its categories from public knowledge.
+    """
 
     epsilon: float
     delta: float = 1e-6
@@ -53,11 +77,27 @@ class Privacy:
         for name, labels in _table("categories", self.categories).items():
             _check_labels(f"the categories of {name!r}", labels)
         for name, ends in _table("ranges", self.ranges).items():
-            numbers = isinstance(ends, list | tuple) and all(isinstance(end, Real) for end in ends)
-            if not (numbers and len(ends) == 2 and 0 < ends[1] - ends[0] < math.inf):
-                raise InputError(f"the range of {name!r} must be [low, high], not {ends!r}")
+            numeric_range(name, ends)
         if find_spec("dp_accounting") is None:
-            raise InputError("privacy needs the package dp-accounting: pip install 'fedgtv[privacy]'")
+            raise InputError("privacy needs an optional package: pip install dp-accounting")
+
+
+def numeric_range(name: str, ends: Any) -> tuple[float, float]:
+    """A column's declared range as numbers. Dates count in days since 1970, as they do in a table."""
+    try:
+        low, high = ((date.fromisoformat(end) - EPOCH).days for end in ends) if are_dates(ends) else ends
+        if isinstance(ends, list | tuple) and 0 < high - low < math.inf:
+            return float(low), float(high)
+    except (TypeError, ValueError):
+        pass
+    raise InputError(
+        f'the range of {name!r} must be [low, high], as numbers or as dates such as "2024-01-31" in quotes, '
+        f"not {ends!r}"
+    )
+
+
+def are_dates(ends: Sequence[Any]) -> bool:
+    return all(isinstance(end, str) for end in ends)
 
 
 def _table(name: str, table: Any) -> Mapping[str, Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fedgtv.config.privacy.settings import Privacy
+from fedgtv.config.privacy.settings import Privacy, numeric_range
 from fedgtv.data import Encoding, FederatedData
 from fedgtv.data.columns import Column
 from fedgtv.data.features import Categorical, Numeric
@@ -52,7 +52,7 @@ def _feature(column: Column, privacy: Privacy) -> Numeric | Categorical:
 
 
 def _standardising(name: str, privacy: Privacy) -> tuple[float, float]:
-    low, high = _declared(name, "ranges", privacy.ranges)
+    low, high = numeric_range(name, _declared(name, "ranges", privacy.ranges))
     return (low + high) / 2, (high - low) / DEVIATIONS_IN_RANGE
 
 

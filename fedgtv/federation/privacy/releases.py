@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from secrets import token_bytes
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import ndtri_exp
 
 from fedgtv.arrays import Array
 from fedgtv.data.rows import Rows
@@ -13,6 +13,7 @@ from fedgtv.models.base import Learner, Losses, Shard
 
 BATCH_NUMBERS = 2**21
 GRID = 2.0**-10  # of the noise's standard deviation
+TAIL_BYTES = 8192  # reach 300 deviations; the largest epsilon needs 150
 PerRow = Callable[[Losses, Array], Array]
 """From losses in which every row is a client of its own, and the rows' owners, to a vector a row."""
 
@@ -20,7 +21,7 @@ PerRow = Callable[[Losses, Array], Array]
 def clipped_means(rows: Rows, learner: Learner, classified: bool, per_row: PerRow, clip: float) -> Array:
     """Each client's mean of its rows' vectors, each shortened to length `clip` at most.
 
-    Replacing one of m rows moves it by at most 2 clip / m. A row with an undeclared class, or whose vector is
+    Replacing one of m rows moves it by at most 2 clip / m. A row without a usable target, or whose vector is
     not finite, counts as zero, since an error would betray it.
     """
     if not len(rows.y):  # a blank row tells the vectors' length
@@ -29,9 +30,9 @@ def clipped_means(rows: Rows, learner: Learner, classified: bool, per_row: PerRo
     sums = np.zeros((rows.n_clients, 0))
     for batch in _batches(len(rows.y), learner.size):
         X, y, owners = rows.X[batch], rows.y[batch], rows.owner[batch]
-        usable = y >= 0 if classified else np.ones(len(y), bool)
+        usable = y >= 0 if classified else np.isfinite(y)
         ones = np.ones(len(y), int)
-        losses = learner.losses(Shard(Rows(X, y * usable, ones), ones * 1.0, owners, owners.tolist()))
+        losses = learner.losses(Shard(Rows(X, np.where(usable, y, 0), ones), ones * 1.0, owners, owners.tolist()))
         losses.private = np.tile(learner.initial_private(), (len(y), 1))
         with np.errstate(all="ignore"):
             vectors = np.asarray(per_row(losses, owners), float)
@@ -55,9 +56,28 @@ def add_noise(means: Array, counts: Array, diameter: float, multiplier: float) -
 
 
 def secret_normal(shape: tuple[int, ...]) -> Array:
-    """From the operating system's cryptographic generator, whose seed this process cannot save or send."""
-    words = np.frombuffer(token_bytes(8 * math.prod(shape)), np.uint64).reshape(shape)
-    return ndtri(((words >> np.uint64(12)) + 0.5) / 2.0**52)
+    """From the operating system's cryptographic generator, whose seed this process cannot save or send.
+
+    A draw is the quantile of a uniform tail probability. With a fixed number of bits that would end at 8.2
+    deviations, and a large epsilon moves a mean further than that. So the probability has 52 random bits of
+    mantissa and an exponent of its own, which makes it as precise far out as it is near the centre.
+    """
+    count = math.prod(shape)
+    words = np.frombuffer(token_bytes(8 * count), np.uint64)
+    mantissas = 1 + ((words >> np.uint64(12)) + 0.5) / 2.0**52
+    log_tails = np.log(mantissas) - (2 + _leading_zero_bits(count)) * math.log(2)
+    return (np.where(words & np.uint64(1), 1, -1) * ndtri_exp(log_tails)).reshape(shape)
+
+
+def _leading_zero_bits(count: int) -> Array:
+    """Of each of `count` endless streams of random bits."""
+    zeros, unfinished = np.zeros(count, int), np.arange(count)
+    for _ in range(TAIL_BYTES):
+        drawn = np.frombuffer(token_bytes(len(unfinished)), np.uint8)
+        zeros[unfinished] += 8 - np.frexp(drawn)[1]
+        if not len(unfinished := unfinished[drawn == 0]):
+            break
+    return zeros
 
 
 def _batches(n_rows: int, size: int) -> Iterator[slice]:
