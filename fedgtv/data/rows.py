@@ -1,7 +1,9 @@
 """Several clients' rows in one pair of arrays."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -13,16 +15,28 @@ from fedgtv.arrays import Array
 class Rows:
     """Rows stacked client after client, without padding.
 
-    X: (total rows, *feature shape). y: (total rows,) values or class indices. counts: (clients,).
+    X: (total rows, *feature shape), or a sparse `csr_array`. y: (total rows,) values or class indices.
+    counts: (clients,).
     """
 
-    X: Array
+    X: Any
     y: Array
     counts: Array
 
     @property
     def n_clients(self) -> int:
         return len(self.counts)
+
+    @property
+    def is_sparse(self) -> bool:
+        return bool(sparse.issparse(self.X))
+
+    @property
+    def flat(self) -> Any:
+        """X as (total rows, features)."""
+        if self.is_sparse:
+            return self.X
+        return np.asarray(self.X).reshape(len(self.y), math.prod(self.X.shape[1:]))
 
     @cached_property
     def offsets(self) -> Array:

@@ -1,15 +1,14 @@
-"""Clients of similar size stacked into padded blocks, and regularised least-squares solves on them."""
+"""Clients of similar size stacked into padded blocks, so that one array operation serves them all."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import sparse
 
 from fedgtv.arrays import Array
 from fedgtv.data.rows import Rows
 
 SIZE_RATIO = 1.5  # no client is padded to more than this many times its rows
-NEGLIGIBLE = 1e-12  # relative to a matrix's scale, an eigenvalue below this counts as zero
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,43 @@ class Block:
         return multiply(self.X, W)
 
     def backward(self, Z: Array) -> Array:
+        """X'Z for Z of shape (clients, rows, outputs)."""
         return multiply(self.X.transpose(0, 2, 1), Z)
+
+    def squared_norms(self, row_weights: Array) -> Array:
+        """The largest eigenvalue of each client's X' diag(row_weights) X."""
+        return np.linalg.matrix_norm(self.X * np.sqrt(row_weights)[:, :, None], ord=2) ** 2
+
+    def flat(self, row_weights: Array) -> Array:
+        """(clients * rows, features): each row times the root of its weight."""
+        return (self.X * np.sqrt(row_weights)[:, :, None]).reshape(-1, self.X.shape[2])
+
+
+@dataclass(frozen=True)
+class SparseBlock:
+    """A `Block` whose `matrix` is block diagonal: (clients * rows, clients * features)."""
+
+    clients: Array | slice
+    matrix: sparse.csr_array
+    y: Array
+    share: Array
+
+    def forward(self, W: Array) -> Array:
+        return (self.matrix @ W.reshape(-1, W.shape[2])).reshape(*self.y.shape, W.shape[2])
+
+    def backward(self, Z: Array) -> Array:
+        return (self.matrix.T @ Z.reshape(-1, Z.shape[2])).reshape(len(Z), -1, Z.shape[2])
+
+    def squared_norms(self, row_weights: Array) -> Array:
+        """An upper bound: the lesser of the trace and Gershgorin's."""
+        B = abs(sparse.diags_array(np.sqrt(row_weights).ravel()) @ self.matrix)
+        traces = B.power(2).sum(axis=1).reshape(self.y.shape).sum(axis=1)
+        return np.minimum(traces, (B @ B.sum(axis=0)).reshape(self.y.shape).max(axis=1))
+
+    def flat(self, row_weights: Array) -> sparse.csr_array:
+        B, width = self.matrix, self.matrix.shape[1] // len(self.y)
+        cells = B.data * np.repeat(np.sqrt(row_weights).ravel(), np.diff(B.indptr))
+        return sparse.csr_array((cells, B.indices % width, B.indptr), (B.shape[0], width))
 
 
 def multiply(A: Array, B: Array) -> Array:
@@ -36,80 +71,33 @@ def multiply(A: Array, B: Array) -> Array:
     return A @ B
 
 
-def stack(rows: Rows, intercept: bool) -> list[Block]:
-    X = rows.X.reshape(len(rows.y), int(np.prod(rows.X.shape[1:]))).astype(float, copy=False)
+def stack(rows: Rows, intercept: bool) -> list[Block | SparseBlock]:
+    """The blocks that hold all of `rows`, with a last column of ones for an intercept."""
+    X, ones = rows.flat.astype(float, copy=False), np.ones((len(rows.y), 1))
     if intercept:
-        X = np.column_stack([X, np.ones(len(X))])
+        X = sparse.hstack([X, sparse.csr_array(ones)], "csr") if rows.is_sparse else np.hstack([X, ones])
     n, most = rows.n_clients, int(rows.counts.max(initial=0))
-    if np.all(rows.counts == most):
+    if np.all(rows.counts == most) and not rows.is_sparse:
         share = np.broadcast_to(1 / max(most, 1), (n, most))
         return [Block(slice(None), X.reshape(n, most, X.shape[1]), rows.y.reshape(n, most), share)]
     size_class = np.floor(np.log(np.maximum(rows.counts, 0.5)) / np.log(SIZE_RATIO))
-    return [_padded(X, rows, np.flatnonzero(size_class == size)) for size in np.unique(size_class)]
+    if len(sizes := np.unique(size_class)) == 1:
+        return [_padded(X, rows, slice(None))]
+    return [_padded(X, rows, np.flatnonzero(size_class == size)) for size in sizes]
 
 
-def _padded(X: Array, rows: Rows, clients: Array) -> Block:
+def _padded(X: Array | sparse.csr_array, rows: Rows, clients: Array | slice) -> Block | SparseBlock:
     counts = rows.counts[clients, None]
     real = np.arange(counts.max()) < counts
-    source = rows.indices_of(clients)
-    features, y = np.zeros((*real.shape, X.shape[1])), np.zeros(real.shape, rows.y.dtype)
-    features[real], y[real] = X[source], rows.y[source]
-    return Block(clients, features, y, real / np.maximum(counts, 1))
-
-
-def gram_solver(
-    X: Array, row_weights: Array, shift: Array, last_relief: Array | None
-) -> Callable[[Array], Array]:
-    """R -> (X' diag(row_weights) X + shift I - last_relief e e')^+ R per client, e being the last feature.
-
-    The cost follows the smaller of rows and features. A singular system gets its minimum-norm solution.
-    """
-    B = X * np.sqrt(row_weights)[:, :, None]
-    _, n_rows, n_features = B.shape
-    if n_rows >= n_features:
-        gram = B.transpose(0, 2, 1) @ B
-        if last_relief is not None:
-            gram[:, -1, -1] -= last_relief
-        inverse, _ = _shifted_inverse(gram, shift)
-        return lambda R: multiply(inverse, R)
-    solve = _woodbury(B, shift)
-    if last_relief is None:
-        return solve
-    last = np.zeros((len(B), n_features, 1))
-    last[:, -1] = 1
-    column = solve(last)
-    gain = (last_relief / (1 - last_relief * column[:, -1, 0]))[:, None, None] * column
-
-    def sherman_morrison(R: Array) -> Array:
-        Z = solve(R)
-        return Z + gain * Z[:, -1:]
-
-    return sherman_morrison
-
-
-def _woodbury(B: Array, shift: Array) -> Callable[[Array], Array]:
-    """(B'B + s)^-1 = (I - B'(BB' + s)^-1 B) / s, and B'(BB')^+2 B where s is negligible."""
-    Bt = B.transpose(0, 2, 1)
-    inverse, singular = _shifted_inverse(B @ Bt, shift)
-    inverse[singular] = inverse[singular] @ inverse[singular]
-    scale = np.where(singular, 0, 1 / np.where(singular, 1, shift))[:, None, None]
-    inverse *= np.where(singular[:, None, None], 1, -scale)
-
-    def solve(R: Array) -> Array:
-        Z = multiply(Bt, multiply(inverse, multiply(B, R)))
-        Z += scale * R
-        return Z
-
-    return solve
-
-
-def _shifted_inverse(gram: Array, shift: Array) -> tuple[Array, Array]:
-    """Invert gram + shift I, overwriting gram; also say where the shift was negligible."""
-    diagonal = np.einsum("bii->bi", gram)
-    singular = shift <= NEGLIGIBLE * diagonal.max(axis=1, initial=0)
-    diagonal += shift[:, None]
-    if not singular.any():
-        return np.linalg.inv(gram), singular
-    gram[~singular] = np.linalg.inv(gram[~singular])
-    gram[singular] = np.linalg.pinv(gram[singular], rtol=NEGLIGIBLE, hermitian=True)
-    return gram, singular
+    source = rows.indices_of(np.arange(rows.n_clients)[clients])
+    y, share, width = np.zeros(real.shape, rows.y.dtype), real / np.maximum(counts, 1), X.shape[1]
+    y[real] = rows.y[source]
+    if isinstance(X, np.ndarray):
+        features = np.zeros((*real.shape, width))
+        features[real] = X[source]
+        return Block(clients, features, y, share)
+    cells = X[source].tocoo()
+    places = np.flatnonzero(real)[cells.row], np.nonzero(real)[0][cells.row] * width + cells.col
+    return SparseBlock(
+        clients, sparse.csr_array((cells.data, places), (real.size, len(real) * width)), y, share
+    )

@@ -1,23 +1,47 @@
 """The built-in convex models. Each local loss is the mean over a client's rows plus `ridge * ||w||^2`."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from fedgtv.data.scaling import Scaling
 from fedgtv.errors import InputError
-from fedgtv.models.base import Learner, Model, Schema
+from fedgtv.models import class_shares
+from fedgtv.models.base import Learner, Schema
 from fedgtv.models.linear_losses import LinearLearner
 from fedgtv.models.links import CrossEntropy, Link, LogLoss, SquaredError, SquaredHinge
 from fedgtv.support import checks
 
 
+class DefaultRidge(float):
+    """A ridge that the user did not give, so that an automatic run may choose it and its units."""
+
+
 @dataclass(frozen=True)
-class LinearModel(Model):
+class LinearModel(class_shares.SkewAware):
+    """The settings that the built-in convex models share.
+
+    Parameters
+    ----------
+    intercept : bool
+        Whether each output has an intercept. The intercepts are the last parameters.
+    ridge : float
+        The factor on the parameters' squared norm in each local loss.
+    standardised_ridge : bool, optional
+        If true, that norm is taken of the parameters for standardised columns, so that it does not depend on
+        the columns' units. The parameters keep their own units.
+    class_shares : bool or sequence of float, optional
+        Whether a classifier adds the logs of its client's class shares to its scores.
+    """
+
     intercept: bool = True
-    ridge: float = 1e-3
+    ridge: float = DefaultRidge(1e-3)
+    standardised_ridge: bool | None = field(default=None, kw_only=True, metadata={"digested_when_set": True})
 
     def __post_init__(self) -> None:
         checks.flag("intercept", self.intercept)
         checks.number("ridge", self.ridge)
+        checks.flag("standardised_ridge", self.standardised_ridge or False)
+        class_shares.check(self.class_shares)
 
     @property
     def task(self) -> str:
@@ -27,14 +51,26 @@ class LinearModel(Model):
         n_features = math.prod(schema.feature_shape)
         if n_features + self.intercept == 0:
             raise InputError("the data have no features and the model has no intercept")
-        return LinearLearner(link, n_features, n_outputs, bool(self.intercept), float(self.ridge))
+        class_shares.check_classes(self.class_shares, schema.n_classes)
+        return LinearLearner(
+            link,
+            n_features,
+            n_outputs,
+            bool(self.intercept),
+            float(self.ridge),
+            self.class_shares,
+            sparse=getattr(schema, "sparse", False),
+            scaling=Scaling.from_dict(stored) if (stored := getattr(schema, "scaling", None)) else None,
+            ridge_is_given=not isinstance(self.ridge, DefaultRidge) or self.standardised_ridge is False,
+            ridge_is_standardised=bool(self.standardised_ridge),
+        )
 
 
 @dataclass(frozen=True)
 class Linear(LinearModel):
     """Least squares: mean (x'w - y)^2. The ridge leaves the intercept alone."""
 
-    ridge: float = 0.0
+    ridge: float = DefaultRidge(0.0)
 
     @property
     def task(self) -> str:

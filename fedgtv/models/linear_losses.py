@@ -1,15 +1,23 @@
 """Batched losses of models whose scores are linear in the features."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
+import pandas as pd
+from scipy import sparse
 
 from fedgtv.arrays import Array
 from fedgtv.data.rows import Rows
+from fedgtv.data.scaling import Scaling
+from fedgtv.models import class_shares
 from fedgtv.models.base import Curvature, Learner, Losses, Shard, row_scores
-from fedgtv.models.blocks import Block, gram_solver, stack
+from fedgtv.models.blocks import Block, SparseBlock, stack
 from fedgtv.models.links import Link, SquaredError
+from fedgtv.models.local_systems import Coordinates
+from fedgtv.models.ridges import RidgeForm
 
 GATHERED_NUMBERS = 4_000_000  # how many numbers scoring candidates holds at once
 
@@ -23,26 +31,62 @@ class LinearLearner(Learner):
     n_outputs: int
     intercept: bool
     ridge: float
+    shares: class_shares.ClassShares = None
+    sparse: bool = False
+    scaling: Scaling | None = None
+    ridge_is_given: bool = True
+    ridge_is_standardised: bool = False
+    """Whether the ridge is on the standardised parameters, and not on those for the encoded rows."""
+    rows_are_standardised: bool = False
 
-    offers = frozenset({"gradient", "smoothness", "curvature"})
+    offers = frozenset({"gradient", "smoothness", "curvature", "metric"})
     convex = True
 
     def __post_init__(self) -> None:
         self.shape = (self.n_features + self.intercept, self.n_outputs)
         self.size = self.shape[0] * self.n_outputs
         self.quadratic = isinstance(self.link, SquaredError)
-        # A client with one class only has no minimiser unless its intercept is penalised too.
-        self.free_intercept = self.intercept and self.quadratic and self.ridge > 0
 
-    def with_ridge(self, ridge: float) -> Learner:
-        return replace(self, ridge=ridge)
+    def with_ridge(self, ridge: float) -> "LinearLearner":
+        standardised = self.ridge_is_standardised or self.rows_are_standardised
+        return replace(self, ridge=ridge, ridge_is_standardised=standardised)
+
+    def standardised(self) -> "LinearLearner":
+        """The learner for rows that `scaling` has standardised. A ridge that was given keeps its meaning."""
+        standardised = self.ridge_is_standardised or not self.ridge_is_given
+        return replace(self, rows_are_standardised=True, ridge_is_standardised=standardised)
+
+    @cached_property
+    def ridge_form(self) -> RidgeForm:
+        """The ridge's term is `ridge` times this form of the parameters."""
+        scales, centres = np.ones(self.n_features), np.zeros(self.n_features)
+        if self.scaling and self.ridge_is_standardised and not self.rows_are_standardised:
+            scales, centres = self.scaling.scales, self.scaling.centres
+        elif self.scaling and self.rows_are_standardised and not self.ridge_is_standardised:
+            scales, centres = 1 / self.scaling.scales, -self.scaling.centres / self.scaling.scales
+        # A client with one class only has no minimiser unless its intercept is penalised too.
+        return RidgeForm.of(scales, centres, intercept=self.intercept, free_intercept=self.quadratic)
+
+    def with_class_shares(self, pseudo_counts: Sequence[float] | None = None) -> Learner:
+        if self.quadratic:
+            return self
+        return replace(self, shares=class_shares.turned_on(self.shares, pseudo_counts))
+
+    def offsets(self, rows: Rows) -> Array | None:
+        """(clients, outputs): what each client's class shares add to its scores."""
+        if not self.shares:
+            return None
+        by_class = class_shares.offsets(rows, max(self.n_outputs, 2), self.shares)
+        return self.link.per_log_odds * (np.diff(by_class) if self.n_outputs == 1 else by_class)
 
     def losses(self, shard: Shard) -> Losses:
         return LinearLosses(self, shard)
 
-    def outputs(self, w: Array, private: Array, exported: bytes | None, X: Array) -> Array:
+    def outputs(self, w: Array, private: Array, exported: bytes | None, X: Any) -> Array:
         matrix = w.reshape(self.shape)
-        scores = X.reshape(len(X), self.n_features) @ matrix[: self.n_features]
+        scores = X.reshape(X.shape[0], self.n_features) @ matrix[: self.n_features]
+        if exported:
+            scores = scores + class_shares.from_bytes(exported)
         return self.link.outputs(scores + matrix[-1] if self.intercept else scores)
 
 
@@ -50,24 +94,31 @@ class LinearLosses(Losses):
     def __init__(self, learner: LinearLearner, shard: Shard) -> None:
         super().__init__(shard)
         self.learner, self.link = learner, learner.link
-        self.blocks = stack(shard.rows, learner.intercept)
+        self.blocks: list[Any] = stack(shard.rows, learner.intercept)
         self.row_weights = [block.share * shard.weights[block.clients, None] for block in self.blocks]
         self.ridge = 2 * learner.ridge * shard.weights * (shard.rows.counts > 0)
+        self.offsets = learner.offsets(shard.rows)
+        self._coordinates: tuple[Array | None, Coordinates] = None, Coordinates(None, learner.ridge_form)
         self._bound_solver: tuple[Array, Callable[[Array], Array]] | None = None
 
     def evaluate(self, W: Array, rows: Rows) -> tuple[Array, Array]:
         loss, score = np.zeros(len(W)), np.zeros(len(W))
         for block in self.blocks if rows is self.shard.rows else stack(rows, self.learner.intercept):
-            Z = block.forward(self._matrices(W, block))
+            Z = self._scores(block, self._matrices(W, block))
             scores = row_scores(self.link.outputs(Z.reshape(-1, Z.shape[2])), block.y.ravel())
             loss[block.clients] = (self.link.loss(Z, block.y) * block.share).sum(axis=1)
             score[block.clients] = (scores.reshape(block.y.shape) * block.share).sum(axis=1)
         return loss, score
 
+    def export(self, W: Array) -> list[bytes] | None:
+        return None if self.offsets is None else class_shares.to_bytes(self.offsets)
+
     def value(self, W: Array) -> Array:
         return super().value(W) + np.einsum("ij,ij->i", W, self._ridge_gradient(W)) / 2
 
     def candidate_losses(self, table: Array, picks: Array) -> Array:
+        if self.shard.rows.is_sparse:
+            return super().candidate_losses(table, picks)
         losses = np.zeros(picks.shape)
         for block in self.blocks:
             clients = np.arange(len(picks))[block.clients]
@@ -79,6 +130,8 @@ class LinearLosses(Losses):
                     Z = (candidates[..., 0] @ block.X[part].transpose(0, 2, 1))[..., None]
                 else:
                     Z = block.X[part, None] @ candidates
+                if self.offsets is not None:
+                    Z += self.offsets[clients[part], None, None]
                 row_losses = self.link.loss(Z, block.y[part, None])
                 losses[clients[part]] = np.einsum("bcm,bm->bc", row_losses, block.share[part])
         return losses
@@ -86,70 +139,121 @@ class LinearLosses(Losses):
     def gradient(self, W: Array) -> Array:
         def of_block(index: int, matrices: Array) -> Array:
             block = self.blocks[index]
-            slopes = self.link.slope(block.forward(matrices), block.y)
+            slopes = self.link.slope(self._scores(block, matrices), block.y)
             return block.backward(slopes * self.row_weights[index][:, :, None])
 
         gradient = self._by_block(of_block, W)
         return gradient + self._ridge_gradient(W) if self.learner.ridge else gradient
 
     def smoothness(self) -> Array:
-        largest = np.zeros(len(self.ridge))
+        largest, form = np.zeros(len(self.ridge)), self.learner.ridge_form
         for block, weights in zip(self.blocks, self.row_weights, strict=True):
             if weights.size:
-                largest[block.clients] = (
-                    np.linalg.matrix_norm(block.X * np.sqrt(weights)[:, :, None], ord=2) ** 2
-                )
-        return self.link.bound * largest + self.ridge
+                largest[block.clients] = block.squared_norms(weights)
+        steepest = form.diagonal.max() + (0 if form.row is None else form.row @ form.row)
+        return self.link.bound * largest + self.ridge * steepest
 
     def proximal(self, anchor: Array, strength: Array, at: Array, round_number: int) -> Array:
-        return at - self._solve_with_bound(strength)(self.gradient(at) + strength[:, None] * (at - anchor))
+        solve = self._solve_with_bound(strength, self._in_metric(None))
+        return at - solve(self.gradient(at) + strength[:, None] * (at - anchor))
 
-    def curvature(self, W: Array, shift: Array) -> Curvature:
-        if self.learner.quadratic:
-            return Curvature(self._solve_with_bound(shift), None)
-        hessians = [
-            self.link.hessian(block.forward(self._matrices(W, block)), block.y) for block in self.blocks
-        ]
-        solve = self._solver([per_row for per_row, _ in hessians], shift)
-        products = [product for _, product in hessians if product is not None]
+    def curvature(self, W: Array | None, shift: Array, metric: Array | None = None) -> Curvature:
+        """H_i + shift_i M at W, where M is `metric`: the identity, a (size,) diagonal or a matrix.
 
-        def of_block(index: int, matrices: Array) -> Array:
-            block = self.blocks[index]
-            return block.backward(
-                products[index](block.forward(matrices)) * self.row_weights[index][:, :, None]
-            )
+        With W None, `solve` inverts an upper bound of it that holds everywhere.
+        """
+        coordinates = self._in_metric(metric)
+        if W is None or self.learner.quadratic:
+            return Curvature(self._solve_with_bound(shift, coordinates), None)
+        hessians = self._row_hessians(W)
+        solve = self._solver([per_row for per_row, _ in hessians], shift, coordinates)
+        if coordinates.exact and all(product is None for _, product in hessians):
+            return Curvature(solve, None)
+        product = self._product(hessians)
 
         def multiply(V: Array) -> Array:
-            return self._by_block(of_block, V) + (self.ridge + shift)[:, None] * V
+            pulled = V if metric is None else V * metric if metric.ndim == 1 else V @ metric
+            return product(V) + shift[:, None] * pulled
 
-        return Curvature(solve, multiply if products else None)
+        return Curvature(solve, multiply)
+
+    def hessian_product(self, W: Array) -> Callable[[Array], Array]:
+        """V -> H_i V_i, with the Hessians taken at W."""
+        return self._product(self._row_hessians(W))
+
+    def summed_curvatures(
+        self, W: Array | None, labels: Array, n_labels: int, *, diagonal: bool = False
+    ) -> Array:
+        """(n_labels, f, f): for each label but -1, the F whose F kron I is about its clients' summed Hessian.
+
+        f counts the features and the intercept. W None gives an upper bound, and `diagonal` (n_labels, f).
+        """
+        weights = [
+            weights * self.link.bound
+            if W is None
+            else weights * self.link.mean_curvature(self._scores(block, self._matrices(W, block)), block.y)
+            for block, weights in zip(self.blocks, self.row_weights, strict=True)
+        ]
+        return self._summed_grams(weights, self.ridge, labels, n_labels, diagonal)
 
     def pooled_hessians(self, labels: Array, n_labels: int) -> Array:
-        size = self.learner.size
-        hessians = np.zeros((n_labels, size, size))
-        for block in self.blocks:
-            for label in np.unique(labels[block.clients]):
-                X = block.X[labels[block.clients] == label].reshape(-1, size)
-                hessians[label] += 2 * X.T @ X
-        penalised = np.arange(size - self.learner.intercept)
-        rows = np.bincount(labels, self.shard.rows.counts, n_labels)
-        hessians[:, penalised, penalised] += 2 * self.learner.ridge * rows[:, None]
-        return hessians
+        weights = [2.0 * (block.share > 0) for block in self.blocks]
+        ridge = 2 * self.learner.ridge * self.shard.rows.counts
+        return self._summed_grams(weights, ridge, labels, n_labels, False)
 
-    def _solve_with_bound(self, shift: Array) -> Callable[[Array], Array]:
+    def _summed_grams(
+        self, row_weights: list[Array], ridge: Array, labels: Array, n_labels: int, diagonal: bool
+    ) -> Array:
+        ridges = np.bincount(labels + 1, ridge, n_labels + 1)[1:]
+        sums = np.multiply.outer(ridges, self.learner.ridge_form.matrix(diagonal=diagonal))
+        for block, weights in zip(self.blocks, row_weights, strict=True):
+            B, of_row = block.flat(weights), np.repeat(labels[block.clients], weights.shape[1])
+            if diagonal:
+                rows = np.flatnonzero(of_row >= 0)
+                members = sparse.csr_array(
+                    (np.ones(len(rows)), (of_row[rows], rows)), (n_labels, len(of_row))
+                )
+                sums += members @ B**2
+                continue
+            for label, rows in pd.Series(of_row).groupby(of_row).indices.items():
+                if label >= 0:
+                    part = B if len(rows) == len(of_row) else B[rows]
+                    sums[label] += part.T @ part
+        return sums
+
+    def _row_hessians(self, W: Array) -> list[Any]:
+        return [
+            self.link.hessian(self._scores(block, self._matrices(W, block)), block.y) for block in self.blocks
+        ]
+
+    def _product(self, hessians: list[Any]) -> Callable[[Array], Array]:
+        def of_block(index: int, matrices: Array) -> Array:
+            block, (per_row, product) = self.blocks[index], hessians[index]
+            Z = block.forward(matrices)
+            curved = per_row[:, :, None] * Z if product is None else product(Z)
+            return block.backward(curved * self.row_weights[index][:, :, None])
+
+        return lambda V: self._by_block(of_block, V) + self._ridge_gradient(V)
+
+    def _in_metric(self, metric: Array | None) -> Coordinates:
+        known, coordinates = self._coordinates
+        if metric is not known and not np.array_equal(np.asarray(metric), np.asarray(known)):
+            coordinates, self._bound_solver = Coordinates.of(metric, self.learner.ridge_form), None
+        self._coordinates = metric, coordinates
+        return coordinates
+
+    def _solve_with_bound(self, shift: Array, coordinates: Coordinates) -> Callable[[Array], Array]:
         if self._bound_solver is None or not np.array_equal(self._bound_solver[0], shift):
             self._bound_solver = None  # free the old factors first
-            self._bound_solver = shift.copy(), self._solver([self.link.bound] * len(self.blocks), shift)
+            bounds = [self.link.bound] * len(self.blocks)
+            self._bound_solver = shift.copy(), self._solver(bounds, shift * coordinates.excess, coordinates)
         return self._bound_solver[1]
 
-    def _solver(self, curvatures: list[Array] | list[float], shift: Array) -> Callable[[Array], Array]:
+    def _solver(
+        self, curvatures: list[Array] | list[float], shift: Array, coordinates: Coordinates
+    ) -> Callable[[Array], Array]:
         solvers = [
-            gram_solver(
-                block.X,
-                weights * curvature,
-                (shift + self.ridge)[block.clients],
-                self.ridge[block.clients] if self.learner.free_intercept else None,
-            )
+            coordinates.solver(block, weights * curvature, self.ridge[block.clients], shift[block.clients])
             for block, weights, curvature in zip(self.blocks, self.row_weights, curvatures, strict=True)
         ]
         return lambda R: self._by_block(lambda index, matrices: solvers[index](matrices), R)
@@ -162,11 +266,14 @@ class LinearLosses(Losses):
             result[block.clients] = apply(index, self._matrices(W, block)).reshape(-1, W.shape[1])
         return result
 
-    def _matrices(self, W: Array, block: Block) -> Array:
+    def _scores(self, block: Block | SparseBlock, matrices: Array) -> Array:
+        Z = block.forward(matrices)
+        return Z if self.offsets is None else Z + self.offsets[block.clients, None]
+
+    def _matrices(self, W: Array, block: Block | SparseBlock) -> Array:
         return W[block.clients].reshape(-1, *self.learner.shape)
 
     def _ridge_gradient(self, W: Array) -> Array:
-        gradient = self.ridge[:, None] * W
-        if self.learner.free_intercept:
-            gradient[:, -1] = 0
-        return gradient
+        product = self.learner.ridge_form.times(W.reshape(len(W), *self.learner.shape)).reshape(W.shape)
+        product *= self.ridge[:, None]
+        return product

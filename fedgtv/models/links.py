@@ -14,6 +14,8 @@ Hessian = tuple[Array, Callable[[Array], Array] | None]
 class Link(ABC):
     bound: float
     """An upper bound on the second derivative."""
+    per_log_odds = 1.0
+    """How far the best score moves when the log odds move by one."""
 
     @abstractmethod
     def loss(self, Z: Array, y: Array) -> Array: ...
@@ -24,6 +26,10 @@ class Link(ABC):
     @abstractmethod
     def hessian(self, Z: Array, y: Array) -> Hessian:
         """One curvature a row, and the true Hessian's product where that number only approximates it."""
+
+    def mean_curvature(self, Z: Array, y: Array) -> Array:
+        """Each row's mean second derivative over the directions in which its loss can change."""
+        return self.hessian(Z, y)[0]
 
     def outputs(self, Z: Array) -> Array:
         """Values, or class scores, from Z of shape (rows, outputs)."""
@@ -73,11 +79,16 @@ class CrossEntropy(Link):
         P = _softmax(Z)
         return (P * (1 - P)).max(axis=-1) / 2, lambda V: P * (V - (P * V).sum(axis=-1, keepdims=True))
 
+    def mean_curvature(self, Z: Array, y: Array) -> Array:
+        P = _softmax(Z)
+        return (P * (1 - P)).sum(axis=-1) / (Z.shape[-1] - 1)
+
 
 class SquaredHinge(Link):
     """One output for two classes, and one against the rest for more."""
 
     bound = 2.0
+    per_log_odds = 0.5  # the best score is 2p - 1
 
     def loss(self, Z: Array, y: Array) -> Array:
         return (self._shortfall(Z, y) ** 2).sum(axis=-1)

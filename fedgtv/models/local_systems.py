@@ -1,0 +1,77 @@
+"""Each client's system X' D X + ridge R + shift M, in coordinates where M is the identity."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from scipy import linalg, sparse
+
+from fedgtv.arrays import Array
+from fedgtv.models.blocks import Block, SparseBlock
+from fedgtv.models.least_squares import Solve, gram_solver
+from fedgtv.models.ridges import RidgeForm
+from fedgtv.models.sparse_least_squares import sparse_solver
+
+
+@dataclass(frozen=True, eq=False)
+class Coordinates:
+    """w = basis u, where `basis` is None for the identity, a diagonal or a matrix. `ridge` is R in u.
+
+    All outputs share the basis, so a metric that tells outputs apart is only approximated. `excess` is then
+    the factor that makes the approximation an upper bound, and `exact` is False.
+    """
+
+    basis: Array | None
+    ridge: RidgeForm
+    excess: float = 1.0
+    exact: bool = True
+
+    @classmethod
+    def of(cls, metric: Array | None, ridge: RidgeForm) -> Self:
+        """`metric` is M over all outputs' parameters: None, (size,) or (size, size)."""
+        if metric is None:
+            return cls(None, ridge)
+        width = len(ridge.diagonal)
+        outputs = len(metric) // width
+        if metric.ndim == 1:
+            by_output = metric.reshape(width, outputs)
+            basis = 1 / np.sqrt(by_output.mean(axis=1))
+            form = RidgeForm(ridge.diagonal * basis**2, None if ridge.row is None else ridge.row * basis)
+            excess = float((by_output * basis[:, None] ** 2).max())
+        else:
+            shared = np.einsum("ikjk->ij", metric.reshape(width, outputs, width, outputs)) / outputs
+            basis = linalg.solve_triangular(np.linalg.cholesky(shared).T, np.eye(width))
+            _, roots, rotation = np.linalg.svd(ridge.root @ basis, full_matrices=False)
+            basis, form, excess = basis @ rotation.T, RidgeForm(roots**2), 1.0
+            if outputs > 1:
+                whole = np.kron(basis, np.eye(outputs))
+                excess = float(np.linalg.eigvalsh(whole.T @ metric @ whole)[-1])
+        return cls(basis, form, excess, exact=excess < 1 + 1e-12)
+
+    def solver(self, block: Block | SparseBlock, row_weights: Array, ridge: Array, shift: Array) -> Solve:
+        """R -> (X' diag(row_weights) X + ridge R + shift M)^+ R. `ridge` and `shift` are (clients,)."""
+        basis, form = self.basis, self.ridge
+        diagonal = shift[:, None] + (ridge[:, None] * form.diagonal if ridge.any() else 0)
+        if isinstance(block, SparseBlock) and (basis is None or basis.ndim == 1):
+            matrix = sparse.diags_array(np.sqrt(row_weights).ravel()) @ block.matrix
+            if basis is not None:
+                matrix = matrix @ sparse.diags_array(np.tile(basis, len(shift)))
+            solve = sparse_solver(replace(block, matrix=sparse.csr_array(matrix)), diagonal)
+        else:
+            B = block.flat(row_weights)
+            if basis is not None:
+                B = B * basis if basis.ndim == 1 else B @ basis
+            B = B.reshape(*block.y.shape, len(form.diagonal))
+            if form.row is not None and ridge.any():
+                B = np.concatenate([B, np.sqrt(ridge)[:, None, None] * form.row], axis=1)
+            solve = gram_solver(B, diagonal)
+        if basis is None:
+            return solve
+        if basis.ndim == 1:
+            return lambda R: basis[:, None] * solve(basis[:, None] * R)
+        return lambda R: _times(basis, solve(_times(basis.T, R)))
+
+
+def _times(matrix: Array, R: Array) -> Array:
+    """matrix @ R for all clients in one product."""
+    return np.tensordot(R, matrix, axes=(1, 1)).transpose(0, 2, 1)
