@@ -31,11 +31,12 @@ def loopback() -> Iterator["Loopback"]:
 
 
 class Loopback:
-    link: Family
+    ray_address = "local"
 
     def __init__(self, home: Path, endings: ExitStack) -> None:
         self.home, self._endings = home, endings
         self.families: list[Family] = []
+        self._servers: dict[str, Family] = {}
         self.port = _free_port()
         self.environment = {
             "OMP_NUM_THREADS": "1",  # the nodes share this machine's cores
@@ -54,10 +55,29 @@ class Loopback:
         connections = {"default": CONNECTION, CONNECTION: {"address": f"{HOST}:{self.port}", **trust}}
         self._write("flwr/config.toml", {"superlink": connections})
         security = ["--ssl-ca-certfile", authority] if authority else ["--insecure"]
-        self.link = self._start("flower-superlink", "--host", HOST, "--port", self.port, *security, *flags)
+        place = "--host", HOST, "--port", self.port
+        self._servers["the SuperLink"] = self._start("flower-superlink", *place, *security, *flags)
         self._wait(lambda: _listens(self.port), PATIENCE)
 
     def start_ray_engine(self) -> None:
+        """Each run starts a Ray of its own, unless `start_ray` has started one for them all."""
+        self._confine_ray()
+        self.start_superlink("--simulation")
+
+    def start_ray(self, workers: int) -> str:
+        """A Ray cluster of one machine. Returns its address."""
+        self._confine_ray()
+        port = _free_port()
+        place = "--node-ip-address", HOST, "--port", port, "--temp-dir", self.home / "ray"
+        head = self._start(
+            "ray", "start", "--head", "--block", "--include-dashboard=false", "--num-cpus", workers, *place
+        )
+        self._servers["Ray"] = head
+        self._wait(lambda: "Ray runtime started" in head.output(), PATIENCE)
+        self.ray_address = f"{HOST}:{port}"
+        return self.ray_address
+
+    def _confine_ray(self) -> None:
         if find_spec("ray") is None:
             raise InputError("the Ray engine needs an extra: pip install -e '.[ray]'")
         self.environment.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))  # keeps the font cache
@@ -66,10 +86,9 @@ class Loopback:
         self.environment |= {
             "HOME": str(self.home),
             "RAY_TMPDIR": str(self.home),
-            "RAY_ADDRESS": "local",
+            "RAY_ADDRESS": self.ray_address,
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps Ray on loopback, on Linux too
         }
-        self.start_superlink("--simulation")
 
     def start_supernode(self, config: dict[str, Any], *flags: Any) -> Family:
         """`flags` are those for TLS and authentication, if any."""
@@ -131,8 +150,9 @@ class Loopback:
             meanwhile()
             for family in self.families:
                 family.track()
-            if self.link.head.poll() is not None:
-                raise RunError(f"the SuperLink has stopped:\n{self.link.output()}")
+            for name, server in self._servers.items():
+                if server.head.poll() is not None:
+                    raise RunError(f"{name} has stopped:\n{server.output()}")
             if time.monotonic() > deadline:
                 raise RunError(f"Flower did not answer within {seconds:g} seconds")
             time.sleep(PAUSE)
@@ -145,13 +165,10 @@ class Loopback:
         return path
 
 
-def ray_flags(nodes: int) -> list[str]:
-    """For `Loopback.run`: this many nodes, and a worker for each of them or of the machine's cores."""
-    workers = min(nodes, os.cpu_count() or 1)
-    return [
-        "--federation-config",
-        f"num-supernodes={nodes} client-resources-num-cpus=1 init-args-num-cpus={workers}",
-    ]
+def ray_flags(nodes: int, own_ray: bool = True) -> list[str]:
+    """For `Loopback.run`: this many nodes. A run's own Ray has a worker for each, or for each core."""
+    workers = f" init-args-num-cpus={min(nodes, os.cpu_count() or 1)}" if own_ray else ""
+    return ["--federation-config", f"num-supernodes={nodes} client-resources-num-cpus=1{workers}"]
 
 
 def _free_port() -> int:
