@@ -1,5 +1,6 @@
 """Subspace iteration with a Chebyshev filter, which damps the spectrum below the block."""
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -44,7 +45,7 @@ def refine(
         longest = min(MAX_DEGREE, FIRST_DEGREE << min(done, 10))
         low, cut, degree = _plan(ritz, resting, excess, lowest, longest, dtype)
         kept_out = np.hstack([excluded, ritz.vectors[:, :resting]], dtype=dtype)
-        work = partial(_filter, products, kept_out, low, cut, degree)
+        work = partial(_filter, products.shifted((cut + low) / 2, 4 / (cut - low), dtype), kept_out, degree)
         filtered = products.by_columns(work, ritz.vectors[:, resting:].astype(dtype, copy=False))
         filtered /= np.abs(filtered).max()
         ritz = rayleigh_ritz(products, excluded, np.hstack([ritz.vectors[:, :resting], filtered]))
@@ -73,20 +74,17 @@ def _plan(
 
 
 def _filter(
-    products: Products, kept_out: np.ndarray, low: float, cut: float, degree: int, X: np.ndarray
+    shifted: Callable[[np.ndarray], np.ndarray], kept_out: np.ndarray, degree: int, X: np.ndarray
 ) -> np.ndarray:
-    """T_degree(P (M - centre) / radius) X, with P projecting `kept_out` away.
+    """T_degree(P S / 2) X, where S is `shifted` and P projects `kept_out` away.
 
     Projecting after the shift sends those directions to the middle of the damped interval.
     """
-    centre, radius = (cut + low) / 2, (cut - low) / 2
     previous, current = np.zeros(X.shape, X.dtype), np.ascontiguousarray(X)
     scratch = np.empty_like(current)
     for step in range(degree):
-        following = products.serial(current)
-        following -= np.multiply(current, centre, out=scratch)
+        following = shifted(current)
         following -= np.dot(kept_out, kept_out.T @ following, out=scratch)
-        following *= (2 if step else 1) / radius
-        following -= previous
+        following -= previous if step else following / 2
         previous, current = current, following
     return current

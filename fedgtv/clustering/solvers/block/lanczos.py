@@ -5,11 +5,15 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import linalg
 
-from fedgtv.clustering.solvers.block.products import LANE, Products, one_blas_thread
+from fedgtv.clustering.solvers.block.products import LANE, Products
 from fedgtv.clustering.solvers.block.ritz import allowed_residual, orthonormalize
 
 SINGLE_DOWN_TO = 2e-6
+WIDE_FROM = 10**6  # weights: a block twice as wide needs a third fewer products, but a larger basis
+PROBES = 8
+STEP_OVERHEAD = 50  # orthogonalising a block takes as long as so many more weights a row
 MAX_VECTORS = 2000
+CUBES_A_WEIGHT = 60  # an eigendecomposition of size s takes as long as a product with s^3 / 60 weights
 MAX_BASIS_BYTES = 2**30
 
 
@@ -28,26 +32,38 @@ class Basis:
     """
 
     def __init__(
-        self, products: Products, excluded: np.ndarray, most: int, drift: float, rng: np.random.Generator
+        self,
+        products: Products,
+        excluded: np.ndarray,
+        lane: int,
+        most: int,
+        drift: float,
+        rng: np.random.Generator,
     ) -> None:
-        self.products, self.drift, self.rng = products, drift, rng
+        self.products, self.lane, self.drift, self.rng = products, lane, drift, rng
         self.excluded = excluded.T.astype(np.float32)
         self.rows = np.empty((most, len(excluded)), dtype=np.float32)  # unused rows take no memory
-        self.sums = np.zeros((LANE, len(excluded)), dtype=np.float32)
+        self.sums = np.zeros((PROBES, len(excluded)), dtype=np.float32)
         self.size, self.drifted = 0, False
 
     def append(self, block: np.ndarray) -> None:
-        self.rows[self.size : self.size + LANE] = block.T
-        self.size += LANE
-        self.sums += self.rng.standard_normal((LANE, LANE), dtype=np.float32) @ block.T
+        self.rows[self.size : self.size + self.lane] = block.T
+        self.size += self.lane
+        self.sums += self.rng.standard_normal((PROBES, self.lane), dtype=np.float32) @ block.T
 
     def beyond(self, X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """QR of the part of X outside the basis, for X = M times the last block."""
-        recent = np.vstack([self.excluded, self.rows[max(0, self.size - 2 * LANE) : self.size]])
-        X, first = orthonormalize(X - recent.T @ (recent @ X))
+        recent = np.vstack([self.excluded, self.rows[max(0, self.size - 2 * self.lane) : self.size]])
+        overlap = recent @ X
+        X, first = orthonormalize(X - recent.T @ overlap)
         # The next block is made from two, so both must be cleaned.
         follows = self.drifted
-        self.drifted = not follows and float(np.linalg.norm(self.sums @ X)) > self.drift * LANE
+        self.drifted = not follows and float(np.linalg.norm(self.sums @ X)) > self.drift * np.sqrt(
+            PROBES * self.lane
+        )
+        cancelled = 10 * np.abs(first.diagonal()).min() < max(np.abs(overlap).max(), np.abs(first).max())
+        if not (follows or self.drifted or cancelled):
+            return X, first
         X = X - recent.T @ (recent @ X)
         if follows or self.drifted:
             X -= self.products.within(self.rows[: self.size], X)
@@ -59,32 +75,35 @@ def search(
     products: Products, excluded: np.ndarray, wanted: int, width: int, tol: float, rng: np.random.Generator
 ) -> Guess:
     n, n_excluded = excluded.shape
+    lane = 2 * LANE if wanted > 2 * LANE and n * products.weights_per_row >= WIDE_FROM else LANE
+    width = lane * -(-width // lane)
     # Past several vectors for each weight in a row, keeping them costs more than the products saved.
     most = min(MAX_VECTORS, 12 * products.weights_per_row, MAX_BASIS_BYTES / (4 * n), (n - n_excluded) / 2)
-    most = max(width, LANE * int(most / LANE))
-    basis = Basis(products, excluded, most, 0.3 * tol, rng)
-    T = np.zeros((most + LANE, most + LANE), dtype=np.float32)  # the lower triangle of basis M basis'
-    block, _ = basis.beyond(rng.random((n, LANE), dtype=np.float32) - 0.5)
+    most = max(width, lane * int(most / lane))
+    basis = Basis(products, excluded, lane, most, 0.3 * tol, rng)
+    T = np.zeros((most + lane, most + lane), dtype=np.float32)  # the lower triangle of basis M basis'
+    block, _ = basis.beyond(rng.random((n, lane), dtype=np.float32) - 0.5)
     next_check = width
-    for size in range(LANE, most + 1, LANE):
-        new = slice(size - LANE, size)
+    for size in range(lane, most + 1, lane):
+        new = slice(size - lane, size)
         basis.append(block)
         product = products.multiply(block)
         T[new, new] = block.T @ product
         block, coupling = basis.beyond(product)
-        T[size : size + LANE, new] = coupling
+        T[size : size + lane, new] = coupling
         if size < min(next_check, most):
             continue
-        with one_blas_thread():  # SciPy has its own BLAS, whose idle threads would spin against NumPy's
-            values, rotation = (part[..., ::-1] for part in linalg.eigh(T[:size, :size], driver="evd"))
+        values, rotation = (part[..., ::-1] for part in linalg.eigh(T[:size, :size], driver="evd"))
         residuals = np.linalg.norm(coupling @ rotation[new], axis=0)
-        worst, distinct = residuals[:wanted].max(), _residual_that_excludes_copies(values[:wanted])
+        worst, distinct = residuals[:wanted].max(), _residual_that_excludes_copies(values[:wanted], lane)
         allowed = max(SINGLE_DOWN_TO, min(0.9 * allowed_residual(values[:wanted], tol), distinct))
         if worst <= allowed:
             break
-        price_of_a_check = size**3 / (n * products.weights_per_row)  # roughly, in steps
-        steps = min(size / LANE, price_of_a_check, _likely_steps(values, wanted, worst / allowed))
-        next_check = size + LANE * int(steps)
+        price_of_a_check = size**3 / (CUBES_A_WEIGHT * n * (products.weights_per_row + STEP_OVERHEAD))
+        likely = _likely_steps(values, wanted + lane, wanted, worst / allowed)
+        # The guess is too low at first. Where a check costs next to nothing, it is not trusted far.
+        steps = min(size / lane, 1.3 * likely + 1, 4 * np.sqrt(price_of_a_check * size / lane))
+        next_check = size + lane * int(steps)
     vectors = basis.rows[:size].T @ rotation[:, :width]
     suspect = max(worst, allowed) > distinct
     if suspect:  # give the filter some of every direction, even those this Krylov space lacks
@@ -94,13 +113,13 @@ def search(
     return Guess(vectors, max(-1.0, float(values[-1] - margin)), complete)
 
 
-def _likely_steps(values: np.ndarray, wanted: int, reduction: float) -> float:
+def _likely_steps(values: np.ndarray, held: int, wanted: int, reduction: float) -> float:
     """A guess at the steps that shrink the residuals so much."""
-    beyond = values[min(wanted + LANE, len(values)) - 1]
+    beyond = values[min(held, len(values)) - 1]
     rate = np.arccosh(1 + 2 * float(values[wanted - 1] - beyond + 1e-9) / float(beyond - values[-1] + 1e-9))
     return np.log(reduction) / rate
 
 
-def _residual_that_excludes_copies(values: np.ndarray) -> float:
-    """A block finds at most LANE copies of an eigenvalue, so any LANE values in a row must be told apart."""
-    return float((values[: 1 - LANE] - values[LANE - 1 :]).min()) / 4 if len(values) > LANE else np.inf
+def _residual_that_excludes_copies(values: np.ndarray, lane: int) -> float:
+    """A block finds at most lane copies of an eigenvalue, so any lane values in a row must be told apart."""
+    return float((values[: 1 - lane] - values[lane - 1 :]).min()) / 4 if len(values) > lane else np.inf

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cache, cached_property, reduce
 from itertools import pairwise
 from operator import iadd
@@ -12,29 +12,28 @@ import numpy as np
 from scipy import sparse
 from threadpoolctl import ThreadpoolController
 
-from fedgtv.clustering.affinity import LandmarkKernel, symmetric_product
+from fedgtv.clustering.affinity import LandmarkKernel
 from fedgtv.clustering.problem import FairProblem
 from fedgtv.errors import InputError
 
 LANE = 8  # vectors: a narrower block costs nearly as much
+WORK_A_THREAD = 60_000  # weights and vector entries: with less, waking a thread takes longer than its share
+TILE = (12, 2400)  # small enough that OpenBLAS multiplies it where it lies
 
 Strip = tuple[sparse.csc_array, slice]  # some columns of a matrix, and which they are
 
 
 class Products:
-    """M, cut into one strip of columns a thread. BLAS threads a dense product by itself."""
+    """M, cut into one strip a thread."""
 
-    def __init__(self, problem: FairProblem, pool: ThreadPoolExecutor, threads: int, device: Any) -> None:
-        self.problem, self.pool, self.threads, self.device = problem, pool, threads, device
-        W, n = problem.weights, problem.n
-        self.is_sparse = sparse.issparse(W)
-        self.weights_per_row = W.nnz / n if isinstance(W, sparse.csr_array) else n
-        if isinstance(W, LandmarkKernel):
-            self.weights_per_row = 2 * W.membership.nnz / n
+    def __init__(self, problem: FairProblem, spread: Callable[..., Any], threads: int, device: Any) -> None:
+        self.problem, self.spread, self.threads, self.device = problem, spread, threads, device
+        self.is_sparse = sparse.issparse(problem.weights)
+        self.weights_per_row = _count_weights(problem) / problem.n
 
     @cached_property
     def single(self) -> Any:
-        M = self.problem.normalized(np.float32, self.pool.map)
+        M = self.problem.normalized(np.float32, self.spread)
         return M.T if self.is_sparse else M  # as in symmetric_product, but transposed only once
 
     @cached_property
@@ -58,37 +57,62 @@ class Products:
             strips.append((strip, slice(first, last)))
         return strips
 
-    def serial(self, X: np.ndarray) -> np.ndarray:
-        """M X in the precision of X, starting no threads of ours."""
-        if X.dtype == np.float64:
-            return self.problem.multiply(X)
-        if self.device is None:
-            return self.single @ X if self.is_sparse else symmetric_product(self.single, X)
-        return (self._on_device @ self._on_device.new_tensor(X)).cpu().numpy()
-
     def multiply(self, X: np.ndarray) -> np.ndarray:
         """M X in the precision of X."""
-        if not self.is_sparse or self.threads == 1:
-            return self.serial(X)
-        if X.dtype == np.float32:
-            return self._by_strips(np.ascontiguousarray(X))
-        scale = self.problem.scale[:, None]
-        return scale * self._by_strips(scale * X)
+        if X.dtype == np.float64:
+            scale = self.problem.scale[:, None]
+            return scale * self._times(self.problem.weights, scale * X)
+        if self.device is not None:
+            return (self._on_device @ self._on_device.new_tensor(X)).cpu().numpy()
+        return self._times(self.single, X)
 
-    def _by_strips(self, X: np.ndarray) -> np.ndarray:
-        return reduce(iadd, self.pool.map(lambda strip: strip[0] @ X[strip[1]], self._strips[X.dtype.type]))
+    def _times(self, W: Any, X: np.ndarray) -> np.ndarray:
+        X = np.ascontiguousarray(X)
+        if isinstance(W, LandmarkKernel):
+            return W @ X
+        if self.is_sparse:
+            return reduce(iadd, self.spread(lambda part: part[0] @ X[part[1]], self._strips[X.dtype.type]))
+        return np.vstack(list(self.spread(lambda rows: _tiled(rows, X), np.array_split(W, self.threads))))
+
+    def shifted(self, centre: float, factor: float, dtype: Any) -> Callable[[np.ndarray], np.ndarray]:
+        """X -> factor (M - centre) X, for use inside `by_columns`."""
+        if not self.is_sparse:
+            return lambda X: factor * (self.multiply(X) - centre * X)
+        M = self.single if dtype == np.float32 else self.problem.normalized().T
+        if self.weights_per_row > 2 * LANE:
+            return lambda X: factor * (M @ X - centre * X)
+        # With few weights a row, a copy of the matrix costs less than further passes over each block.
+        return (
+            factor * (M - sparse.eye_array(self.problem.n, dtype=dtype, format="csc") * centre)
+        ).__matmul__
 
     def within(self, basis: np.ndarray, X: np.ndarray) -> np.ndarray:
         """The projection of X on the orthonormal rows of `basis`."""
-        shares = np.array_split(basis, self.threads if self.is_sparse else 1)
-        return reduce(iadd, self.pool.map(lambda rows: ((rows @ X).T @ rows).T, shares))
+        shares = np.array_split(basis, self.threads)
+        return reduce(iadd, self.spread(lambda rows: ((rows @ X).T @ rows).T, shares))
 
     def by_columns(self, work: Callable[[np.ndarray], np.ndarray], X: np.ndarray) -> np.ndarray:
         """Apply `work`, which treats each column alone, to a share of the columns on each thread."""
         shares = min(self.threads, X.shape[1] // LANE) if self.is_sparse else 1
         if shares <= 1:
             return work(X)
-        return np.hstack(list(self.pool.map(work, np.array_split(X, shares, axis=1))))
+        return np.hstack(list(self.spread(work, np.array_split(X, shares, axis=1))))
+
+
+def _count_weights(problem: FairProblem) -> int:
+    W = problem.weights
+    return 2 * W.membership.nnz if isinstance(W, LandmarkKernel) else W.size
+
+
+def _tiled(rows: np.ndarray, X: np.ndarray) -> np.ndarray:
+    """rows @ X. For a thin X, BLAS would spend longer copying `rows` than multiplying, so it gets tiles."""
+    if X.shape[1] > 4 * LANE:
+        return (X.T @ rows.T).T
+    height, length = TILE
+    whole = len(rows) - len(rows) % height
+    tiles = rows[:whole].reshape(-1, height, len(X))
+    parts = (tiles[:, :, at : at + length] @ X[at : at + length] for at in range(0, len(X), length))
+    return np.vstack([reduce(iadd, parts).reshape(whole, X.shape[1]), rows[whole:] @ X])
 
 
 @cache
@@ -96,19 +120,15 @@ def _blas() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
 
 
-def one_blas_thread() -> AbstractContextManager[Any]:
-    return _blas().limit(limits=1)
-
-
 @contextmanager
 def open_products(problem: FairProblem, device: str | None) -> Iterator[Products]:
-    """Use as many threads as BLAS is allowed. Beside sparse products BLAS gets one, as its idle ones spin."""
+    """Use as many threads as BLAS is allowed. BLAS itself gets one meanwhile, as its idle ones spin."""
     if device is not None:
         _check_device(problem, device)
-    threads = min((library["num_threads"] for library in _blas().info()), default=1)
-    limit = one_blas_thread() if sparse.issparse(problem.weights) else nullcontext()
-    with limit, ThreadPoolExecutor(threads) as pool:
-        yield Products(problem, pool, threads, device)
+    allowed = min((library.num_threads for library in _blas().lib_controllers), default=1)
+    threads = max(1, min(allowed, (_count_weights(problem) + 2 * LANE * problem.n) // WORK_A_THREAD))
+    with _blas().limit(limits=1), ThreadPoolExecutor(threads) as pool:
+        yield Products(problem, pool.map if threads > 1 else map, threads, device)
 
 
 def _check_device(problem: FairProblem, device: str) -> None:
