@@ -38,7 +38,7 @@ _EXPONENT = "(?:[eE][+-]?[0-9]+)?"
 _POINT_WHOLE = f"[1-9][0-9]{{0,2}}(?:(?:,[0-9]{{2}})*[,{_GAPS}][0-9]{{3}})+|[0-9]+"
 _COMMA_WHOLE = f"[1-9][0-9]{{0,2}}(?:[.{_GAPS}][0-9]{{3}})+|[0-9]+"
 _WITH_POINT = f"[+-]?(?:(?:{_POINT_WHOLE})(?:[.][0-9]*)?|[.][0-9]+){_EXPONENT}"
-_WITH_COMMA = f"[+-]?(?:(?:{_COMMA_WHOLE})(?:,[0-9]+)?|,[0-9]+){_EXPONENT}"
+_WITH_COMMA = f"[+-]?(?:(?:{_COMMA_WHOLE})(?:,[0-9]*)?|,[0-9]+){_EXPONENT}"
 
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DAY_AND_MONTH = r"(\d{1,2})[-/.] ?(\d{1,2})[-/.] ?(?:\d{4}|\d{2})"
@@ -145,21 +145,23 @@ def _plain_numbers(column: pd.Series, hint: str | None) -> Array | None:
 def parse_numbers(column: pd.Series, decimal: str | None = None) -> tuple[Array, Array]:
     """(values, unreadable): NaN for missing and for unreadable cells, and which cells are unreadable.
 
-    "1,234" is settled by the column's other cells, then by what its file shows (`attrs["decimal"]`), then by
-    `decimal`, or else refused. So is "1.234" where the file leaves the mark open (`attrs["decimal"]` None).
+    With `decimal`, each cell is read on its own. Without it, "1,234" is settled by the column's other cells,
+    then by what its file shows (`attrs["decimal"]`), or else refused. So is "1.234" where the file leaves the
+    mark open (`attrs["decimal"]` is None).
     """
-    hint = column.attrs.get("decimal") or decimal
+    hint = decimal or column.attrs.get("decimal")
     usual = None if "decimal" in column.attrs else "."
     if (values := _plain_numbers(column, hint or usual)) is not None:
         return values, np.zeros(len(values), dtype=bool)
     codes, texts = distinct_text(column)
     point, comma = _readings(texts)
     shown = _marks_shown(point, comma)
-    mark = next(iter(shown)) if len(shown) == 1 else decimal if shown else hint
+    mark = decimal or (next(iter(shown)) if len(shown) == 1 else None if shown else hint)
     values = np.where(np.isnan(point) | (~np.isnan(comma) & (mark == ",")), comma, point)
     lower = texts.str.lower()
-    values[lower.str.fullmatch("[+-]?inf(?:inity)?").to_numpy()] = np.inf
-    unreadable = (np.isnan(values) & ~lower.isin(NO_VALUE).to_numpy())[codes]
+    infinite = lower.str.fullmatch("[+-]?inf(?:inity)?").to_numpy()
+    values[infinite] = np.where(lower[infinite].str.startswith("-"), -np.inf, np.inf)
+    unreadable = (np.isnan(values) & ~lower.isin([*NO_VALUE, "-nan", "+nan"]).to_numpy())[codes]
     open_cells = np.abs(point - comma) > 0
     if usual and not shown:
         open_cells &= texts.str.contains(",").to_numpy()
@@ -170,6 +172,34 @@ def parse_numbers(column: pd.Series, decimal: str | None = None) -> tuple[Array,
             "set decimal to '.' or ',', or save the file without thousands separators"
         )
     return values[codes], unreadable
+
+
+def _ambiguous(column: pd.Series) -> Array:
+    """Where the mark in a cell such as 1.234 or 1,234 could be decimal or separate thousands."""
+    return to_text(column).str.fullmatch(r"\D*[1-9]\d{0,2}[.,]\d{3}\D*").to_numpy()
+
+
+def _may_hold_commas(column: pd.Series) -> bool:
+    if column.dtype.kind in "biufmM":
+        return False
+    return column.attrs.get("decimal") == "," or bool(to_text(column).str.contains(",", regex=False).any())
+
+
+def guessed_comma(column: pd.Series, values: Array) -> bool:
+    """Whether other cells made an ambiguous one be read with a decimal comma, to give these `values`."""
+    if not _may_hold_commas(column):
+        return False
+    first = np.flatnonzero(_ambiguous(column))[:1]
+    return bool((np.abs(parse_numbers(column.iloc[first], ".")[0] - values[first]) > 0).any())
+
+
+def against_the_mark(column: pd.Series, decimal: str) -> list[str]:
+    """A note, if the column shows the other decimal mark and has cells whose value depends on the mark."""
+    if not _may_hold_commas(column) or not (doubtful := _ambiguous(column)).any():
+        return []
+    if _marks_shown(*_readings(sample_of(column))) <= {decimal}:
+        return []
+    return [f"Read {locate(column, doubtful)} with decimal={decimal!r}, but other cells have the other mark."]
 
 
 def check_numbers(column: pd.Series, values: Array, unreadable: Array, advice: str = "") -> Array:
@@ -211,32 +241,61 @@ def holds_only_text(column: pd.Series) -> bool:
     return len(sample) > 0 and bool(parse_numbers(sample, ".")[1].all())
 
 
-def to_days(column: pd.Series, day_first: bool | None = None) -> Array:
-    """Days since 1970 in UTC, NaN where missing. 01/02/2024 needs `day_first` or a clearer neighbour."""
+def parse_days(column: pd.Series, day_first: bool | None = None) -> tuple[Array, Array]:
+    """(days since 1970 in UTC, unreadable), with each cell read on its own.
+
+    Missing and unreadable cells are NaN. Without `day_first`, 01/02/2024 is unreadable.
+    """
     if column.dtype.kind == "M":
-        return _days(pd.to_datetime(column, utc=True))
+        return _days(pd.to_datetime(column, utc=True)), np.zeros(len(column), dtype=bool)
     codes, texts = distinct_text(column)
     dates = texts.where(texts.str.fullmatch(_DATE, case=False))
     stamps = pd.to_datetime(dates, format="ISO8601", utc=True, errors="coerce").dt.as_unit("us")
     others = dates[stamps.isna()].dropna()
     if len(others):
-        first, second = others.str.extract(f"^{_DAY_AND_MONTH}").astype(float).to_numpy().T
-        if day_first is None and (first > 12).any() != (second > 12).any():
-            day_first = bool((first > 12).any())
-        if day_first is None and (unsettled := np.abs(first - second) > 0).any():
-            raise InputError(
-                f"{locate(column, codes == others.index[unsettled][0])} may have its day or month first; "
-                "set day_first to true or false, or write dates as 2024-01-31"
-            )
+        first, second = _day_and_month(others)
+        if day_first is None:
+            others = others.mask((np.abs(first - second) > 0) & (np.maximum(first, second) <= 12))
+        swap = first > 12 if day_first is None else np.full(len(others), day_first)
         # pandas' own `dayfirst` is only a preference: it swaps day and month where they do not fit.
         swapped = others.str.replace(r"^(\d{1,2})[-/.] ?(\d{1,2})[-/.] ?(\d)", r"\2/\1/\3", regex=True)
-        others = (swapped if day_first else others).mask((second if day_first else first) > 12)
-        stamps[others.index] = pd.to_datetime(others, format="mixed", utc=True, errors="coerce").dt.as_unit(
-            "us"
+        others = others.mask(swap, swapped).mask(np.where(swap, second, first) > 12)
+        parsed = pd.to_datetime(others, format="mixed", utc=True, errors="coerce")
+        stamps[others.index] = parsed.dt.as_unit("us")
+    return _days(stamps)[codes], (stamps.isna() & ~texts.str.lower().isin(NO_VALUE)).to_numpy()[codes]
+
+
+def _day_and_month(texts: pd.Series) -> Array:
+    """The two leading numbers of dates such as 01/02/2024; NaN for other cells."""
+    numbers = np.full((len(texts), 2), np.nan)
+    dated = texts.str.match(_DAY_AND_MONTH).to_numpy()
+    numbers[dated] = texts[dated].str.extract(f"^{_DAY_AND_MONTH}").astype(float)
+    return numbers.T
+
+
+def infer_day_first(column: pd.Series) -> tuple[bool | None, bool]:
+    """(the order that the column's dates show, whether some date needs it). Refuse what stays ambiguous."""
+    if column.dtype.kind == "M":
+        return None, False
+    codes, texts = distinct_text(column)
+    first, second = _day_and_month(texts)
+    differ = np.abs(first - second) > 0
+    if (first > 12).any() != (second > 12).any():
+        return bool((first > 12).any()), bool((differ & (np.maximum(first, second) <= 12)).any())
+    if differ.any():
+        raise InputError(
+            f"{locate(column, differ[codes])} may have its day or month first; "
+            "set day_first to true or false, or write dates as 2024-01-31"
         )
-    if (unreadable := (stamps.isna() & ~texts.str.lower().isin(NO_VALUE)).to_numpy()[codes]).any():
+    return None, False
+
+
+def to_days(column: pd.Series, day_first: bool | None = None) -> Array:
+    """Days since 1970 in UTC, NaN where missing. 01/02/2024 needs `day_first` or a clearer neighbour."""
+    days, unreadable = parse_days(column, infer_day_first(column)[0] if day_first is None else day_first)
+    if unreadable.any():
         raise InputError(f"{locate(column, unreadable)} is not a date")
-    return _days(stamps)[codes]
+    return days
 
 
 def _days(stamps: pd.Series) -> Array:

@@ -1,20 +1,31 @@
 """Decide what a table's column is, and keep it as numbers."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
 
 from fedgtv.arrays import Array
 from fedgtv.data import cells
+from fedgtv.data.ids import label_text
 from fedgtv.data.io.files import name_key
 from fedgtv.data.limits import MAX_CATEGORIES
 from fedgtv.errors import InputError
 
 MAX_UNASKED_CATEGORIES = 100
 FEWEST_NUMBERED = 100  # rows; fewer consecutive numbers may well be a feature
-_ID_NAME = re.compile(r"(.* )?id|index|row|unnamed: \d+")
+FEWEST_NUMBERED_FIRST = 20  # where they count from the top of the first column
+MAX_CODED_LEVELS = 20
+_ID_NAME = re.compile(r"(.* )?id")
+_ROW_NAME = re.compile(r"index|row[ .]?(names?|numbers?|num|no|id)?|unnamed: [\d.]+|\.\.\.1|level 0")
+_COUNTER_NAME = re.compile(r"#|(no|nr|num|number|obs|observation|case|record|idx|serial|s\.? ?no)\.?")
+_LIST = r"(?s)\[.*[,; ].*\]|\(.*,.*\)|\{.*,.*\}"
+_RANGE = (
+    "(?:[<>]=?|[\u2264\u2265]|under|over|less than|more than) ?[0-9]+"
+    "|[0-9]+ ?(?:[+]|or more|or less|(?:[-\u2013]|to) ?[0-9]+)"
+)
+_UNPACK = "give each element a column of its own, or use from_arrays"
 
 
 @dataclass(frozen=True)
@@ -45,6 +56,16 @@ class Layout:
     left_out: tuple[str, ...]
     notation: Notation
     by_time: bool  # each client's rows are in order of time
+    # The options that were not given, and for which some cells decided how others were read.
+    guessed: tuple[str, ...] = field(default=(), repr=False, compare=False)
+
+
+@dataclass
+class Findings:
+    """What reading a table had to decide."""
+
+    notes: list[str] = field(default_factory=list)
+    guessed: set[str] = field(default_factory=set)  # as in Layout
 
 
 class NotAFeature(Exception):
@@ -52,9 +73,12 @@ class NotAFeature(Exception):
 
 
 def read_feature(
-    raw: pd.Series, notation: Notation, *, named: bool, categorical: bool
+    raw: pd.Series, notation: Notation, findings: Findings, *, named: bool, categorical: bool, first: bool
 ) -> tuple[Column, Array]:
-    """The column's description and cells. `named` means that the user listed it among the features."""
+    """The column's description and cells.
+
+    `named` means that the user listed it among the features, and `first` that it opens the table.
+    """
     name = str(raw.name)
     raw = cells.without(raw, notation.missing)
     if categorical or isinstance(raw.dtype, pd.CategoricalDtype):
@@ -62,36 +86,97 @@ def read_feature(
     if cells.holds_dates(raw):
         if not named:
             raise NotAFeature("it holds dates; list it in features to use it as a number of days")
-        return Column(name, "date"), cells.to_days(raw, notation.day_first)
-    values = _numbers(raw, notation, "; correct it, or list the cell in missing or the column in categorical")
+        return Column(name, "date"), read_days(raw, notation, findings)
+    if holds_lists(raw):
+        if named:
+            raise InputError(f"the cells of column {name!r} are lists; {_UNPACK}")
+        raise NotAFeature(f"its cells are lists; {_UNPACK}")
+    advice = "; correct it, or list the cell in missing or the column in categorical"
+    values = _numbers(raw, notation, findings, advice)
     if values is None:
         return _categories(raw, named)
-    if not named and _looks_like_id(raw, values):
-        raise NotAFeature("it looks like an id or a code; list it in features or categorical to use it")
+    if not named and (reason := why_an_id(raw, values, first)):
+        raise NotAFeature(f"{reason}; list it in features or categorical to use it")
     return Column(name, "number"), values
 
 
-def _looks_like_id(raw: pd.Series, values: Array) -> bool:
-    if _ID_NAME.fullmatch(name_key(raw.name)):
-        return bool(np.all(values == np.round(values)))
-    counts_rows = (
+def read_days(raw: pd.Series, notation: Notation, findings: Findings) -> Array:
+    day_first, needed = (
+        cells.infer_day_first(raw) if notation.day_first is None else (notation.day_first, False)
+    )
+    if needed:
+        findings.guessed.add("day_first")
+    return cells.to_days(raw, day_first)
+
+
+def read_numbers(raw: pd.Series, notation: Notation, findings: Findings) -> Array:
+    return _noted(raw, cells.to_numbers(raw, notation.decimal), notation, findings)
+
+
+def holds_lists(raw: pd.Series) -> bool:
+    """Whether the cells are vectors such as "[0.3, -1.9]". A few that repeat are categories, such as bins."""
+    if raw.dtype.kind != "O":
+        return False
+    sample = cells.sample_of(raw)
+    return 2 * sample.str.fullmatch(_LIST).sum() > len(sample) and sample.nunique() > len(sample) / 2
+
+
+def names_rows(name: object) -> bool:
+    """Whether this is what R, pandas or a spreadsheet's user calls a column of row names or numbers."""
+    return bool(_ROW_NAME.fullmatch(name_key(name)))
+
+
+def why_an_id(raw: pd.Series, values: Array, first: bool) -> str | None:
+    """Why these numbers identify their rows rather than describe them, if they do."""
+    if _ID_NAME.fullmatch(name_key(raw.name)) or names_rows(raw.name):
+        if not np.all(values == np.round(values)):
+            return None
+        return "it numbers the rows" if names_rows(raw.name) else "it looks like an id or a code"
+    opens = first and len(values) >= FEWEST_NUMBERED_FIRST
+    if opens or _COUNTER_NAME.fullmatch(name_key(raw.name)):
+        in_order = values[0] in (0, 1) and np.all(np.diff(values) == 1)
+        if in_order:
+            return "it numbers the rows"
+    consecutive = (
         len(values) >= FEWEST_NUMBERED and values[0] % 1 == 0 and np.all(np.diff(np.sort(values)) == 1)
     )
-    return bool(counts_rows) or _has_leading_zeros(cells.sample_of(raw))
+    return (
+        "it looks like an id or a code" if consecutive or _has_leading_zeros(cells.sample_of(raw)) else None
+    )
 
 
-def _numbers(raw: pd.Series, notation: Notation, advice: str) -> Array | None:
+def _numbers(raw: pd.Series, notation: Notation, findings: Findings, advice: str) -> Array | None:
     """The column's values, or None for text. Where most cells are numbers, the others are mistakes."""
     if cells.holds_only_text(raw):
         return None
     values, unreadable = cells.parse_numbers(raw, notation.decimal)
     if unreadable.sum() > np.count_nonzero(~np.isnan(values)):
         return None
-    return cells.check_numbers(raw, values, unreadable, advice)
+    if unreadable.any() and _is_top_coded(raw, values, unreadable):
+        findings.notes.append(
+            f"Took the column for categories, as {cells.locate(raw, unreadable)} is a range."
+        )
+        return None
+    return _noted(raw, cells.check_numbers(raw, values, unreadable, advice), notation, findings)
+
+
+def _is_top_coded(raw: pd.Series, values: Array, unreadable: Array) -> bool:
+    """A few whole numbers beside ranges, as in 0, 1, 2, 3+. Measurements beside "<0.01" are not."""
+    levels = np.unique(values[~np.isnan(values)])
+    ranges = cells.to_text(raw[unreadable]).str.fullmatch(_RANGE, case=False)
+    return len(levels) <= MAX_CODED_LEVELS and bool(np.all(levels == np.round(levels)) and ranges.all())
+
+
+def _noted(raw: pd.Series, values: Array, notation: Notation, findings: Findings) -> Array:
+    if notation.decimal:
+        findings.notes += cells.against_the_mark(raw, notation.decimal)
+    elif "decimal" not in findings.guessed and cells.guessed_comma(raw, values):
+        findings.guessed.add("decimal")
+    return values
 
 
 def _categories(raw: pd.Series, asked: bool) -> tuple[Column, Array]:
-    text = cells.to_text(raw)
+    text = label_text(raw)
     codes, levels = pd.factorize(text.mask(text == ""))
     filled = np.count_nonzero(codes >= 0)
     if not asked and (len(levels) > MAX_UNASKED_CATEGORIES or len(levels) > max(5, 0.8 * filled)):
@@ -104,7 +189,9 @@ def _categories(raw: pd.Series, asked: bool) -> tuple[Column, Array]:
     return Column(str(raw.name), "category", tuple(levels)), np.where(codes < 0, np.nan, codes)
 
 
-def read_target(raw: pd.Series, notation: Notation, task: str | None) -> tuple[Array, Array]:
+def read_target(
+    raw: pd.Series, notation: Notation, findings: Findings, task: str | None
+) -> tuple[Array, Array]:
     """(which rows have a target, their targets) as floats, integers, booleans or text."""
     raw = cells.without(raw, notation.missing)
     if isinstance(raw.dtype, pd.CategoricalDtype):
@@ -117,9 +204,9 @@ def read_target(raw: pd.Series, notation: Notation, task: str | None) -> tuple[A
         raise InputError(f"the target {raw.name!r} holds dates; turn them into numbers")
     values: Array | None = None
     if task == "regression":
-        values = cells.to_numbers(raw, notation.decimal)
+        values = read_numbers(raw, notation, findings)
     elif raw.dtype.kind == "f" or (task is None and not _has_leading_zeros(raw)):
-        values = _numbers(raw, notation, "; correct it, list it in missing, or set task")
+        values = _numbers(raw, notation, findings, "; correct it, list it in missing, or set task")
     if values is None:
         return _labels(raw)
     present = ~np.isnan(values)
@@ -134,7 +221,7 @@ def _has_leading_zeros(raw: pd.Series) -> bool:
 
 def _labels(raw: pd.Series) -> tuple[Array, Array]:
     """Class labels as typed, or as integers where that loses nothing."""
-    codes, texts = cells.distinct_text(raw)
+    codes, texts = cells.distinct_text(label_text(raw))
     known = ~texts.str.lower().isin(cells.NO_VALUE)
     if known.any() and texts[known].str.fullmatch("(0|-?[1-9][0-9]{0,17})([.]0)?").all():
         present = known.to_numpy()[codes]

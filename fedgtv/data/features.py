@@ -9,7 +9,7 @@ import pandas as pd
 
 from fedgtv.arrays import Array
 from fedgtv.data.cells import parse_numbers
-from fedgtv.data.ids import look_alikes
+from fedgtv.data.ids import look_alikes, respaced, spacing_key
 from fedgtv.data.io.files import name_key
 from fedgtv.data.limits import MAX_CATEGORIES
 from fedgtv.data.summaries import Summary, pool_moments
@@ -61,19 +61,26 @@ class Categorical:
 def match_labels(texts: Sequence[str], known: Sequence[str]) -> Array:
     """Each text's position in `known`, or -1: as spelt, else its only match in another case or notation."""
     positions = pd.Index(known, dtype="str").get_indexer(pd.Index(texts, dtype="str"))
-    if (positions < 0).any():
-        keys = _loose_keys(known)
+    for keys_of in (_spacing_keys, _loose_keys):
+        if (positions >= 0).all():
+            break
+        keys = keys_of(known)
         only = {key: position for position, key in enumerate(keys)}
         repeated = {key for key, count in Counter(keys).items() if count > 1}
-        loose = [-1 if key in repeated else only.get(key, -1) for key in _loose_keys(texts)]
+        loose = [-1 if key in repeated else only.get(key, -1) for key in keys_of(texts)]
         positions = np.where(positions < 0, loose, positions)
     return positions
+
+
+def _spacing_keys(texts: Sequence[str]) -> list[str | float]:
+    return [spacing_key(text) for text in texts]
 
 
 def _loose_keys(texts: Sequence[str]) -> list[str | float]:
     numbers, _ = parse_numbers(pd.Series(texts, dtype="str"), ".")
     return [
-        text.casefold() if np.isnan(number) else number for text, number in zip(texts, numbers, strict=True)
+        spacing_key(text).casefold() if np.isnan(number) else number
+        for text, number in zip(texts, numbers, strict=True)
     ]
 
 
@@ -122,6 +129,8 @@ def _fit_feature(name: str, parts: list[Summary], notes: list[str]) -> Numeric |
     counts: Counter[str] = Counter()
     for part in parts:
         counts.update(part["categories"])
+    for spelling, plain in respaced(counts).items():  # nodes may each have one spelling
+        counts[plain] += counts.pop(spelling)
     if len(counts) > MAX_CATEGORIES:
         raise InputError(f"column {name!r} has {len(counts):,} categories; the limit is {MAX_CATEGORIES:,}")
     categories = sorted(counts)

@@ -1,6 +1,6 @@
 """Client and node ids. Files hold them as text, so two ids are the same when their texts are."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 from unicodedata import normalize
 
@@ -9,7 +9,10 @@ import pandas as pd
 
 from fedgtv.arrays import Array
 from fedgtv.data.cells import locate, to_text
+from fedgtv.data.limits import MAX_CLASSES
 from fedgtv.errors import InputError, some
+
+_INVISIBLE = dict.fromkeys(map(ord, "\u200b\u2060\ufeff\u00ad"))
 
 
 def id_texts(ids: Sequence[Any]) -> pd.Index:
@@ -48,3 +51,24 @@ def number_ids(column: pd.Series, kind: str) -> tuple[Array, list[Any]]:
     if (blank := np.append(to_text(pd.Series(ids)) == "", True)[codes]).any():
         raise InputError(f"{locate(column, blank)} is empty, but every row needs its {kind}")
     return codes, ids.tolist()
+
+
+def spacing_key(text: str) -> str:
+    """The text with plain single spaces. Pasted text brings others, which nobody can see."""
+    return " ".join(normalize("NFC", text).translate(_INVISIBLE).split())
+
+
+def respaced(texts: Iterable[str]) -> dict[str, str]:
+    """The one spelling for each of these distinct texts that differs from another only in its spaces."""
+    spellings: dict[str, list[str]] = {}
+    for text in texts:
+        spellings.setdefault(spacing_key(text), []).append(text)
+    return {text: key for key, alike in spellings.items() if len(alike) > 1 for text in alike if text != key}
+
+
+def label_text(column: pd.Series) -> pd.Series:
+    """The text of a column of categories, groups or classes, with one spelling for each."""
+    text = to_text(column)
+    distinct = text.unique()
+    changes = respaced(distinct) if len(distinct) <= MAX_CLASSES else {}
+    return text.replace(changes) if changes else text

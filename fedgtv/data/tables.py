@@ -12,14 +12,17 @@ from fedgtv.arrays import Array
 from fedgtv.data import cells
 from fedgtv.data.columns import (
     Column,
+    Findings,
     Layout,
     NotAFeature,
     Notation,
     read_attribute,
+    read_days,
     read_feature,
+    read_numbers,
     read_target,
 )
-from fedgtv.data.ids import check_distinct, id_texts, look_alikes, number_ids
+from fedgtv.data.ids import check_distinct, id_texts, label_text, look_alikes, number_ids
 from fedgtv.data.io.files import File, find_column, name_key, read_lines
 from fedgtv.data.limits import check_cells
 from fedgtv.data.rows import Rows
@@ -43,6 +46,7 @@ class Table:
             self.frame.attrs["decimal"] = notation.decimal
         self.notation = notation
         self.notes: list[str] = list(frame.attrs.get("notes", []))
+        self.findings = Findings(self.notes, set(frame.attrs.get("guessed", ())))
         self.roles: dict[str, str] = {}
         self.client = self.claim(client, "client")
         if len(frame) == 0:
@@ -124,7 +128,7 @@ class Table:
         column = cells.without(column, self.notation.missing)
         if column.dtype.kind in "biuf":
             return column
-        text = cells.to_text(column)
+        text = label_text(column)
         return text.mask(text == "")
 
     def ordered_rows(self, present: Array, time: str | None) -> Array:
@@ -133,10 +137,7 @@ class Table:
         if time is None:
             return rows[np.argsort(self.owner[rows], kind="stable")]
         raw = cells.without(self.frame[time], self.notation.missing)
-        if cells.holds_dates(raw):
-            times = cells.to_days(raw, self.notation.day_first)
-        else:
-            times = cells.to_numbers(raw, self.notation.decimal)
+        times = (read_days if cells.holds_dates(raw) else read_numbers)(raw, self.notation, self.findings)
         if (unknown := np.isnan(times) & present).any():
             raise InputError(
                 f"{cells.locate(raw, unknown)} is missing, but splitting by time needs every time"
@@ -166,7 +167,9 @@ class Table:
                 column, values = read_feature(
                     self.frame[name],
                     self.notation,
+                    self.findings,
                     named=features is not None,
+                    first=name == self.frame.columns[0] and len(names) > 1,
                     categorical=name in as_categories,
                 )
             except NotAFeature as reason:
@@ -194,7 +197,7 @@ class Table:
         time = None if time is None else self.claim(time, "time")
         self.find_all(features)  # a misspelt name is refused before any long work
         described = self.describe_clients(group, attributes)
-        present, y = read_target(self.frame[target], self.notation, task)
+        present, y = read_target(self.frame[target], self.notation, self.findings, task)
         if not present.any():
             raise InputError(f"the target {target!r} is missing in every row")
         if not present.all():
@@ -208,7 +211,13 @@ class Table:
         if idle := [self.client_ids[position] for position in np.flatnonzero(counts == 0)]:
             self.notes.append(f"The clients {some(idle)} have no rows.")
         layout = Layout(
-            str(self.client), str(target), tuple(columns), tuple(left_out), self.notation, time is not None
+            str(self.client),
+            str(target),
+            tuple(columns),
+            tuple(left_out),
+            self.notation,
+            time is not None,
+            tuple(sorted(self.findings.guessed)),
         )
         train = Rows(X, y[(np.cumsum(present) - 1)[rows]], counts)
         return {

@@ -70,8 +70,7 @@ def fit_target(parts: Sequence[Summary], name: str | None, task: str | None, not
     if task is None:
         task = _infer_task(kinds, labels, sum(part["count"] for part in parts))
         if labels is not None and kinds <= {"integer", "real"}:
-            found = f"{title} has {len(labels):,} whole values"
-            notes.append(f"Inferred {task}: {found}. Set task where the data are read to change it.")
+            notes.append(_inference_note(task, title, labels))
     if task == "regression":
         if "text" in kinds:
             raise InputError(
@@ -93,6 +92,18 @@ def fit_target(parts: Sequence[Summary], name: str | None, task: str | None, not
         notes.append(f"Kept {some(doubtful)} as a class of {title}; list it in missing if it marks no value.")
     notes += look_alikes(labels, "classes")
     return Target(name, labels)
+
+
+def _inference_note(task: str, title: str, labels: list[Any]) -> str:
+    note = f"Inferred {task}: {title} has {len(labels):,} whole values."
+    # Codes for classes are numbered without gaps too, so only the user can tell.
+    if task == "classification" and 2 < len(labels) >= (labels[-1] - labels[0]) / 2:
+        return (
+            f"{note} They run from {labels[0]:g} to {labels[-1]:g} like counts or ratings, "
+            "but classes have no order: if it matters, set task='regression' where the data are read "
+            "(--task regression)."
+        )
+    return f"{note} To change that, set task where the data are read (--task)."
 
 
 def _infer_task(kinds: set[str], labels: list[Any] | None, n_rows: int) -> str:

@@ -29,6 +29,7 @@ def read_delimited(path: Path, delimiters: str, encoding: str | None, comments: 
     """Every record as a row of text, indexed by its line. `attrs` holds the delimiter and notes."""
     notes: list[str] = []
     content = read_text(path, notes, encoding).encode()
+    guessed = ["encoding"] if notes else []  # only a code page gets a note
     if comments:
         content = re.sub(COMMENT, b"", content)
     try:
@@ -37,7 +38,7 @@ def read_delimited(path: Path, delimiters: str, encoding: str | None, comments: 
         cells = _split(content, delimiter, _width(_sample(content), delimiter), path, notes)
     except (csv.Error, pa.ArrowInvalid) as error:
         raise InputError(f"{path} is not a well-formed table; look for an unclosed quote ({error})") from None
-    cells.attrs = {"delimiter": delimiter, "notes": notes}
+    cells.attrs = {"delimiter": delimiter, "notes": notes, "guessed": guessed}
     return cells
 
 

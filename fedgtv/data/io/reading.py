@@ -1,6 +1,6 @@
 """Federated data from a file, or from one file per client."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from inspect import signature
 from os import PathLike
@@ -43,18 +43,26 @@ def read_table(
     read = partial(read_lines, sheet=sheet, encoding=encoding, delimiter=delimiter, header_line=header_line)
     if target is None:
         raise InputError("set target to the column to predict")
+    frame, client = read_rows(path, client, read, options.get("attributes"))
+    return FederatedData.from_frame(frame, client, target, features, group, **options)
+
+
+def read_rows(
+    path: File | Sequence[File], client: str | None, read: Callable[[File], pd.DataFrame], attributes: object
+) -> tuple[pd.DataFrame, str]:
+    """All rows of the file or files, each read by `read`, and the name of the column of clients."""
     if isinstance(path, str | PathLike) and not Path(path).expanduser().is_dir():
         frame = read(path)
         if client is None:
             raise InputError(f"set client to the column that names each row's client, one of {some(frame)}")
     else:
-        files, notes = _list_files(path, options.get("attributes"))
+        files, notes = _list_files(path, attributes)
         frames = [read(file) for file in files]
         frame = _join(files, frames, notes)
         if client is None:
             client = "client"
             _name_clients_after(files, frames, frame, client)
-    return FederatedData.from_frame(frame, client, target, features, group, **options)
+    return frame, client
 
 
 def _list_files(source: File | Sequence[File], attributes: object) -> tuple[list[Path], list[str]]:
@@ -91,6 +99,7 @@ def _join(files: list[Path], frames: list[pd.DataFrame], notes: list[str]) -> pd
     joined.attrs = {
         "notes": notes if len(notes) <= 10 else [*notes[:9], f"And {len(notes) - 9:,} more like these."]
     }
+    joined.attrs["guessed"] = sorted({name for frame in frames for name in frame.attrs.get("guessed", ())})
     if marks := {frame.attrs["decimal"] for frame in frames if "decimal" in frame.attrs}:
         shown = marks - {None}
         joined.attrs["decimal"] = shown.pop() if len(shown) == 1 else None
