@@ -1,5 +1,6 @@
 """The map between the user's data and the model's numbers, fitted from the nodes' summaries."""
 
+import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
@@ -8,13 +9,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
+from scipy.sparse import csr_array, issparse
 
 from fedgtv.arrays import Array
 from fedgtv.data import cells
 from fedgtv.data.columns import Layout, Notation
 from fedgtv.data.features import Categorical, Numeric, fit_features, match_labels
 from fedgtv.data.io.files import find_column, name_key
-from fedgtv.data.limits import check_cells
+from fedgtv.data.limits import DENSE_CELLS, check_cells, check_memory
 from fedgtv.data.rows import Rows
 from fedgtv.data.stacking import as_array, as_features, as_targets, first_not_finite
 from fedgtv.data.summaries import Summary
@@ -33,10 +35,17 @@ class Encoding:
     notation: Notation = field(default_factory=Notation)
     notes: list[str] = field(default_factory=list)
     array_columns: list[str] | None = None
+    sparse: bool = False
+    """Whether encoded features are a `csr_array`."""
 
     @classmethod
-    def from_summaries(cls, summaries: Iterable[Summary], task: str | None = None) -> "Encoding":
-        """Pool every node's `FederatedData.summary()`. `task` is what the model needs, if it cares."""
+    def from_summaries(
+        cls, summaries: Iterable[Summary], task: str | None = None, *, takes_sparse: bool = False
+    ) -> "Encoding":
+        """Pool every node's `FederatedData.summary()`.
+
+        `task` is what the model needs, if it cares, and `takes_sparse` whether it trains on sparse rows.
+        """
         check_task(task)
         summaries = [summary for summary in summaries if summary["rows"]]
         if not summaries:
@@ -51,7 +60,8 @@ class Encoding:
             shape = _agreed("shape of a row", (tuple(summary["feature_shape"]) for summary in summaries))
             names = _agreed("columns", (tuple(s["array_columns"]) for s in summaries if s["array_columns"]))
             target = fit_target(targets, None, task or stated, notes)
-            return cls(target, shape, notes=notes, array_columns=names and list(names))
+            sparse = _stays_sparse(summaries, math.prod(shape), takes_sparse, notes)
+            return cls(target, shape, notes=notes, array_columns=names and list(names), sparse=sparse)
         _agreed("target", (name_key(table["target"]) for table in tables))
         target = fit_target(targets, tables[0]["target"], task or stated, notes)
         columns = fit_features(tables, sum(summary["rows"] for summary in summaries), notes)
@@ -85,7 +95,7 @@ class Encoding:
     def target_scale(self) -> float:
         return self.target.scale
 
-    def features(self, X: Any) -> Array:
+    def features(self, X: Any) -> Any:
         """(rows, *feature_shape) from an array; for tables, from a DataFrame or array of raw columns."""
         if self.columns is not None:
             frame = (
@@ -100,7 +110,7 @@ class Encoding:
             return self._join(map(self._read, self.columns, raw), len(frame))
         if self.array_columns and isinstance(X, pd.DataFrame):
             X = X[[find_column(X, name) for name in self.array_columns]]
-        X = as_features(X, "X")
+        X = as_features(X, "X", keep_sparse=self.sparse)
         if X.ndim == 1 and self.feature_shape == (1,):
             X = X[:, None]
         if X.shape[1:] != self.feature_shape:
@@ -109,7 +119,7 @@ class Encoding:
             )
         if (row := first_not_finite(X)) is not None:
             raise InputError(f"X has a NaN or infinite value in row {row}")
-        return X
+        return self._in_format(X)
 
     def targets(self, y: Any) -> Array:
         """Values in the model's units, or class indices with -1 for a label that training never saw."""
@@ -136,7 +146,7 @@ class Encoding:
             X = raw.X
         else:
             X = self._join(_stored_cells(self.columns, raw.X, layout), len(raw.y))
-        return Rows(X, self.target.encode(raw.y), raw.counts)
+        return Rows(self._in_format(X), self.target.encode(raw.y), raw.counts)
 
     def to_dict(self) -> dict[str, Any]:
         notation = asdict(self.notation) | {"missing": list(self.notation.missing)}
@@ -156,9 +166,17 @@ class Encoding:
             _notation(stored["notation"]),
             list(stored["notes"]),
             stored["array_columns"],
+            stored.get("sparse", False),
         )
 
+    def _in_format(self, X: Any) -> Any:
+        if self.sparse or not issparse(X):
+            return csr_array(X) if self.sparse else X
+        check_memory(math.prod(X.shape), "the sparse features, made dense for this model,")
+        return X.toarray()
+
     def _join(self, values: Iterable[Array], n_rows: int) -> Array:
+        check_memory(n_rows * math.prod(self.feature_shape), "the table, with its categories encoded,")
         X = np.empty((n_rows, *self.feature_shape))
         start = 0
         for column, raw in zip(self.columns or (), values, strict=True):
@@ -184,6 +202,16 @@ class Encoding:
         if array.shape[1:] != (len(names),):
             raise InputError(f"X has shape {array.shape}; give a DataFrame with the columns {some(names)}")
         return pd.DataFrame(array, columns=names).infer_objects()
+
+
+def _stays_sparse(summaries: list[Summary], width: int, takes_sparse: bool, notes: list[str]) -> bool:
+    counts = [summary["rows"] for summary in summaries]
+    if not any(summary.get("sparse") for summary in summaries) or sum(counts) * width <= DENSE_CELLS:
+        return False
+    if not takes_sparse:
+        check_cells(max(counts), width, "made dense for this model, the sparse features")
+        notes.append("Made the sparse features dense: only the built-in linear models take sparse rows.")
+    return takes_sparse
 
 
 def _stored_cells(columns: Sequence[Numeric | Categorical], X: Array, layout: Layout) -> Iterator[Array]:

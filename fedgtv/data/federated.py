@@ -1,7 +1,7 @@
 """The data of a federation."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
+from scipy import sparse
 
 from fedgtv.arrays import Array, keyed_uniform
 from fedgtv.data.columns import Layout, Notation
 from fedgtv.data.encoding import Encoding
 from fedgtv.data.ids import id_hashes
+from fedgtv.data.limits import DENSE_CELLS
 from fedgtv.data.rows import Rows
 from fedgtv.data.stacking import (
     column_names,
@@ -29,6 +31,8 @@ from fedgtv.data.tables import Attributes, Names, Table, as_list
 from fedgtv.data.targets import check_task
 from fedgtv.errors import InputError, unknown
 from fedgtv.support import checks
+
+DIGESTED_CELLS = 10**8
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -226,11 +230,8 @@ class FederatedData:
             ]
         for array in arrays:
             digest.update(repr(None if array is None else (array.shape, array.dtype.str)).encode())
-            if array is not None:
-                plain = (
-                    pd.util.hash_array(array.ravel().astype(object)) if array.dtype.kind in "OMm" else array
-                )
-                digest.update(np.ascontiguousarray(plain).data)
+            for part in () if array is None else _digested(array):
+                digest.update(np.ascontiguousarray(part).data)
         return digest.hexdigest()
 
     def summary(self) -> dict[str, Any]:
@@ -241,6 +242,17 @@ class FederatedData:
         """(training rows, test rows) in the model's units. A label unseen in training has index -1."""
         test = None if self.test is None else encoding.rows(self.test, self.layout)
         return encoding.rows(self.train, self.layout), test
+
+
+def _digested(array: Any) -> Iterator[Array]:
+    """Sparse rows count like their dense form, unless that is too large to go through."""
+    if not sparse.issparse(array):
+        yield pd.util.hash_array(array.ravel().astype(object)) if array.dtype.kind in "OMm" else array
+    elif array.shape[0] * array.shape[1] > DIGESTED_CELLS:
+        yield from (array.indptr.astype(np.int64), array.indices.astype(np.int64), array.data)
+    else:
+        step = max(1, DENSE_CELLS // max(array.shape[1], 1))
+        yield from (array[first : first + step].toarray() for first in range(0, array.shape[0], step))
 
 
 def _check_share(share: float) -> None:

@@ -1,4 +1,6 @@
-"""The sizes past which input is refused. docs/data.md lists them."""
+"""The sizes past which input is refused. docs/units.md lists them."""
+
+import psutil
 
 from fedgtv.errors import InputError
 
@@ -9,6 +11,8 @@ MAX_CELLS = 10**9
 MAX_CATEGORIES = 1_000
 MAX_CLASSES = 50_000
 MAX_MAGNITUDE = 1e100  # so that sums of squares stay finite
+DENSE_CELLS = 2 * 10**6  # sparse features with no more cells than this are simply made dense
+COPIES = 4  # of its encoded rows that a run holds at once: as they are, standardised, stacked and weighted
 
 
 def check_cells(n_rows: int, width: int, what: str) -> None:
@@ -16,3 +20,20 @@ def check_cells(n_rows: int, width: int, what: str) -> None:
         raise InputError(
             f"{what} would hold {n_rows:,} rows of {width:,} values; the limit is {MAX_CELLS:,} values"
         )
+
+
+def check_memory(n_numbers: int, what: str, *, copies: int = COPIES) -> None:
+    """Refuse work on so many 64-bit numbers that this process could not hold `copies` of them."""
+    needed = 8 * copies * int(n_numbers)
+    if needed > 8 * COPIES * DENSE_CELLS and needed > (room := _memory()):
+        raise InputError(
+            f"{what} would need about {needed / 1e9:,.1f} GB of memory, and there are {room / 1e9:,.1f} GB"
+        )
+
+
+def _memory() -> int:
+    """The machine's memory, or this process's cap on it."""
+    memory = int(psutil.virtual_memory().total)
+    if psutil.LINUX and (cap := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
+        return min(memory, int(cap))
+    return memory

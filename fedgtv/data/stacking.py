@@ -1,5 +1,6 @@
 """Check the arrays that a user gives, and stack them client after client."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from scipy import sparse
 
 from fedgtv.arrays import Array
 from fedgtv.data.ids import check_distinct
+from fedgtv.data.limits import check_cells
 from fedgtv.data.rows import Rows
 from fedgtv.errors import InputError, some, unknown
 
@@ -18,6 +20,7 @@ def as_array(values: Any, what: str) -> Array:
     if hasattr(values, "detach"):
         values = values.detach().cpu()
     if sparse.issparse(values):
+        check_cells(values.shape[0], math.prod(values.shape[1:]), f"made dense, {what}")
         values = values.toarray()
     if np.ma.is_masked(values):
         raise InputError(f"{what} has masked values")
@@ -27,9 +30,14 @@ def as_array(values: Any, what: str) -> Array:
         raise InputError(f"{what} has rows of different shapes; pad them to one shape") from None
 
 
-def as_features(values: Any, what: str) -> Array:
-    """Numbers. Integers stay integers, since they may be tokens."""
-    X = as_array(values, what)
+def as_features(values: Any, what: str, *, keep_sparse: bool = False) -> Any:
+    """Numbers, in an array or a `csr_array`. Integers stay integers, since they may be tokens."""
+    if keep_sparse and sparse.issparse(values) and values.ndim == 2:
+        X = sparse.csr_array(values, copy=True)
+        X.sum_duplicates()
+        X.eliminate_zeros()
+    else:
+        X = as_array(values, what)
     if X.dtype.kind in "iu" or X.dtype in (np.float32, np.float64):
         return X
     try:
@@ -65,7 +73,7 @@ def ids_of(Xs: Any) -> list[Any]:
     if isinstance(Xs, Mapping):
         ids = [name.item() if isinstance(name, np.generic) else name for name in Xs]
         check_distinct(ids, "client")
-    elif isinstance(Xs, pd.DataFrame | str) or not hasattr(Xs, "__len__"):
+    elif isinstance(Xs, pd.DataFrame | str) or sparse.issparse(Xs) or not hasattr(Xs, "__len__"):
         raise InputError("Xs must be a list or dict with an array per client; from_frame splits one table")
     else:
         ids = list(range(len(Xs)))
@@ -139,7 +147,11 @@ def column_names(Xs: Any) -> list[str] | None:
     return list(frame) if frame is not None and named else None
 
 
-def first_not_finite(values: Array) -> int | None:
+def first_not_finite(values: Any) -> int | None:
+    """The first row with a NaN or an infinite value."""
+    if sparse.issparse(values):
+        cell = first_not_finite(values.data)
+        return None if cell is None else int(np.searchsorted(values.indptr, cell, side="right") - 1)
     if values.dtype.kind != "f" or values.size == 0 or np.isfinite([values.min(), values.max()]).all():
         return None
     return int(np.argmin(np.isfinite(values).reshape(len(values), -1).all(axis=1)))
@@ -152,8 +164,9 @@ def _concatenate(Xs: Iterable[Any], ys: Iterable[Any], ids: list[Any], prefix: s
     columns: list[Any] = []
     for name, given, y in zip(ids, Xs, ys, strict=True):
         what = f"{prefix}X of client {name!r}"
-        X, y = as_features(given, what), as_targets(y, f"{prefix}y of client {name!r}")
-        if X.ndim == 0 or len(X) != len(y):
+        X = as_features(given, what, keep_sparse=True)
+        y = as_targets(y, f"{prefix}y of client {name!r}")
+        if X.ndim == 0 or X.shape[0] != len(y):
             raise InputError(f"{what} has shape {X.shape}, but its y has {len(y):,} rows")
         counts.append(len(y))
         if len(y) == 0:
@@ -172,7 +185,11 @@ def _concatenate(Xs: Iterable[Any], ys: Iterable[Any], ids: list[Any], prefix: s
             raise InputError(f"{prefix}ys mixes text and numbers, first at client {name!r}")
     if not features:
         return Rows(np.empty((0, 0)), np.empty(0), np.array(counts))
-    return Rows(np.concatenate(features), np.concatenate(targets), np.array(counts))
+    if any(map(sparse.issparse, features)):
+        X = sparse.vstack(list(map(sparse.csr_array, features)), "csr")
+    else:
+        X = np.concatenate(features)
+    return Rows(X, np.concatenate(targets), np.array(counts))
 
 
 def stack_test(test: Any, ids: list[Any], train: Rows, names: list[str] | None) -> Rows | None:

@@ -17,10 +17,15 @@ Summary = dict[str, Any]
 
 
 def summarise(rows: Rows, layout: Layout | None, task: str | None) -> Summary:
+    cells = rows.X.data if rows.is_sparse else rows.X
+    is_checked = layout is None and isinstance(cells, np.ndarray) and cells.dtype == float
+    if is_checked and max(cells.max(initial=0), -cells.min(initial=0)) > MAX_MAGNITUDE:
+        raise InputError(f"the features have a value larger than {MAX_MAGNITUDE:g}")
     summary = {
         "rows": len(rows.y),
         "task": task,
         "feature_shape": list(rows.X.shape[1:]),
+        "sparse": rows.is_sparse,
         "target": _summarise_target(rows.y, task, standardised=layout is not None),
         "table": None,
     }

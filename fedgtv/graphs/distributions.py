@@ -9,7 +9,7 @@ from fedgtv.arrays import Array
 from fedgtv.data.rows import Rows
 from fedgtv.errors import InputError
 from fedgtv.graphs.base import Representation
-from fedgtv.graphs.representations import LENGTH, flat_features, label_columns
+from fedgtv.graphs.representations import LENGTH, dense, flat_features, label_columns
 from fedgtv.models.base import Learner, Losses, Schema
 from fedgtv.support import checks
 
@@ -98,6 +98,6 @@ class SecondMoments(Representation):
                 f"second moments, which the 'kl' divergence needs, take at most {MOST_COLUMNS} feature and "
                 f"label columns, not {columns}; use the 'mmd' divergence or the 'moments' representation"
             )
-        Z = np.column_stack([np.ones(len(X)), X, labels])
+        Z = np.column_stack([np.ones(len(labels)), dense(X), labels])
         sums = [rows.sums(Z[:, i:] * Z[:, i, None]) for i in range(Z.shape[1])]
         return np.hstack(sums) / np.maximum(rows.counts, 1)[:, None]

@@ -1,8 +1,8 @@
 """The vectors that clients release. A client without rows releases zeros."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,23 +18,30 @@ from fedgtv.support import checks
 LENGTH = 256
 
 
-def sketch(vectors: Array, length: int, seed: int) -> Array:
+def sketch(vectors: Any, length: int, seed: int) -> Array:
     """Shorten vectors to `length` by a CountSketch, which keeps squared distances on average.
 
     Each entry is added, with a random sign, to one of the outputs: one operation an entry.
     """
     size = vectors.shape[1]
     if size <= length:
-        return vectors
+        return dense(vectors)
     generator = np.random.default_rng([seed, size])
     buckets, signs = generator.permutation(size) % length, generator.choice([-1.0, 1.0], size)
     projection = sparse.csr_array((signs, buckets, np.arange(size + 1)), shape=(size, length))
+    if sparse.issparse(vectors):
+        return dense(vectors @ projection)
     step = max(1, 2_000_000 // size)  # SciPy copies the dense factor
     return np.vstack([vectors[i : i + step] @ projection for i in range(0, max(len(vectors), 1), step)])
 
 
-def flat_features(rows: Rows) -> Array:
-    return rows.X.reshape(len(rows.y), math.prod(rows.X.shape[1:]))
+def dense(values: Any) -> Array:
+    return values.toarray() if sparse.issparse(values) else values
+
+
+def flat_features(rows: Rows) -> Any:
+    """(rows, features), sparse where the rows are."""
+    return rows.flat
 
 
 def label_columns(y: Array, schema: Schema) -> Array:
@@ -112,10 +119,12 @@ class Moments(Representation):
 
         def mean(values: Array, weights: Array = shares) -> Array:
             entries = weights, np.arange(len(weights)), rows.offsets
-            return sparse.csr_array(entries, shape=(rows.n_clients, len(weights))) @ values
+            return dense(sparse.csr_array(entries, shape=(rows.n_clients, len(weights))) @ values)
 
-        def describe(values: Array) -> tuple[Array, Array, Array]:
+        def describe(values: Any) -> tuple[Array, Array, Array]:
             centre = mean(values)
+            if sparse.issparse(values):  # centred labels are enough for the covariances
+                return centre, np.sqrt((mean(values.astype(float) ** 2) - centre**2).clip(0)), values
             centred = values - centre[rows.owner]
             return centre, np.sqrt(mean(centred**2)), centred
 
@@ -152,7 +161,7 @@ class Encoder(Representation):
 
     def _encode(self, client: object, X: Array, y: Array) -> Array:
         try:
-            vector = np.array(self.function(X.copy(), y.copy()), dtype=float).ravel()
+            vector = np.array(self.function(dense(X).copy(), y.copy()), dtype=float).ravel()
         except Exception as error:
             raise InputError(f"the encoder failed on client {str(client)!r}: {error!r}") from error
         if not vector.size or not np.isfinite(vector).all():

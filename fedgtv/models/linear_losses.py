@@ -10,6 +10,7 @@ import pandas as pd
 from scipy import sparse
 
 from fedgtv.arrays import Array
+from fedgtv.data.limits import check_memory
 from fedgtv.data.rows import Rows
 from fedgtv.data.scaling import Scaling
 from fedgtv.models import class_shares
@@ -20,6 +21,7 @@ from fedgtv.models.local_systems import Coordinates
 from fedgtv.models.ridges import RidgeForm
 
 GATHERED_NUMBERS = 4_000_000  # how many numbers scoring candidates holds at once
+VECTORS, SCORES = 12, 5  # a solver holds about this many arrays of parameters, and of scores
 
 
 @dataclass
@@ -79,7 +81,15 @@ class LinearLearner(Learner):
         by_class = class_shares.offsets(rows, max(self.n_outputs, 2), self.shares)
         return self.link.per_log_odds * (np.diff(by_class) if self.n_outputs == 1 else by_class)
 
+    def check_memory(self, rows: Rows) -> None:
+        """Refuse clients whose models or scores are too large to train here."""
+        models = f"{rows.n_clients:,} models of {self.size:,} parameters"
+        check_memory(rows.n_clients * self.size, models, copies=VECTORS)
+        scores = f"the scores of {len(rows.y):,} rows for {self.n_outputs:,} classes"
+        check_memory(len(rows.y) * self.n_outputs, scores, copies=SCORES)
+
     def losses(self, shard: Shard) -> Losses:
+        self.check_memory(shard.rows)
         return LinearLosses(self, shard)
 
     def outputs(self, w: Array, private: Array, exported: bytes | None, X: Any) -> Array:
