@@ -9,7 +9,6 @@ import numpy as np
 from fedgtv.arrays import Array
 from fedgtv.models.user_code import SteppedLosses
 from fedgtv.solvers.base import Progress, Scalars, Solver, State, divide_rows
-from fedgtv.solvers.penalties import Squared
 from fedgtv.solvers.problem import Heard, Problem
 
 FIRMNESS = 0.4  # the edges' pull towards the neighbours, as a share of the losses' largest curvature
@@ -38,7 +37,7 @@ class Asynchronous(Solver):
 
     def node_step(self, problem: Problem, state: State, heard: Heard, order: Scalars) -> dict[str, float]:
         W = state["w"] = state["send"]
-        squared = isinstance(problem.penalty, Squared)
+        squared = problem.squared
         if order["round"] == 1:
             state["u"] = np.zeros((len(W) if squared else problem.coupling.nnz, W.shape[1]), W.dtype)
             return self._measure(problem, state)

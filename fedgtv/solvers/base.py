@@ -44,6 +44,8 @@ class Solver(ABC):
 
     Such a solver sets state["w"] = state["send"] first, and makes no use of `Heard.stacked`.
     """
+    applies_weights: ClassVar[bool] = False
+    """Whether it reads `Problem.metric`, and so works on the parameters themselves."""
     default_rounds: ClassVar[int] = 20_000
     remedy: ClassVar[str] = "check the model's gradient and the scale of the data"
     """What to change if it diverges."""

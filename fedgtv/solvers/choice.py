@@ -11,7 +11,7 @@ from fedgtv.solvers.conjugate_gradient import ConjugateGradient
 from fedgtv.solvers.fedgd import FedGD, FedSGD
 from fedgtv.solvers.fedrelax import FedRelax
 from fedgtv.solvers.local_training import LocalTraining
-from fedgtv.solvers.penalties import Penalty, Squared
+from fedgtv.solvers.penalties import Penalty, is_squared
 from fedgtv.solvers.primal_dual import PrimalDual
 from fedgtv.solvers.refit import Refit
 from fedgtv.support import plugins
@@ -53,7 +53,7 @@ def choose_solver(wanted: Solver | None, learner: Learner, penalty: Penalty) -> 
 
 
 def _objection(solver: Solver, learner: Learner, penalty: Penalty) -> str | None:
-    if solver.squared_only and not isinstance(penalty, Squared):
+    if solver.squared_only and not is_squared(penalty):
         return "takes only the squared penalty; use solver='auto'"
     for method in solver.needs:
         if method not in learner.offers:

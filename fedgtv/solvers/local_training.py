@@ -9,7 +9,6 @@ from fedgtv.arrays import Array
 from fedgtv.models.user_code import SteppedLosses
 from fedgtv.solvers.base import Progress, Scalars, Solver, State, dot
 from fedgtv.solvers.edges import edges_of
-from fedgtv.solvers.penalties import Squared
 from fedgtv.solvers.problem import Heard, Problem
 
 CHECK_EVERY = 10
@@ -29,17 +28,19 @@ class LocalTraining(Solver):
     is a subgradient of the penalty, whatever the number of local steps. The dual step sigma follows the reach
     of a pass and not alpha, so as alpha grows the update tends to gossip with drift correction, and neither
     diverges nor slows. The squared penalty needs only f; any other keeps a vector u for each edge.
+    Penalty weights act on the forces alone, so a layer of little weight trains as if the client were alone.
     """
 
     needs = ("gradient", "reach")
     squared_only = False
     stochastic = True
+    applies_weights = True
     default_rounds = 200
     remedy = "lower the model's learning_rate, or check its gradient"
 
     def node_step(self, problem: Problem, state: State, heard: Heard, order: Scalars) -> dict[str, float]:
         losses = cast(SteppedLosses, problem.losses)
-        load = problem.degree if isinstance(problem.penalty, Squared) else problem.edge_counts
+        load = problem.degree if _sums_suffice(problem) else problem.edge_counts
         sums = {}
         if "force" not in state:
             # The reach is known only after a pass, so the first one is purely local.
@@ -72,11 +73,16 @@ class LocalTraining(Solver):
         }
 
 
+def _sums_suffice(problem: Problem) -> bool:
+    """Whether each parameter's force follows from the client's sum over its edges."""
+    return problem.squared and (problem.metric is None or problem.metric.weights.ndim == 1)
+
+
 def _couple(problem: Problem, state: State, heard: Heard, sigma: float, strength: Array) -> Array:
     """Update "force" and "w" from what was heard, and return the anchor of the next pass, w - f / s."""
     V, force = state["send"], state["force"]
     step = (1 / np.where(strength > 0, strength, np.inf)).astype(V.dtype)[:, None]
-    squared = isinstance(problem.penalty, Squared)
+    squared = _sums_suffice(problem)
     # With double-precision weights SciPy would copy single-precision vectors, and take three times as long.
     fresh = (
         problem.coupling.astype(V.dtype) @ heard.stacked
@@ -84,6 +90,8 @@ def _couple(problem: Problem, state: State, heard: Heard, sigma: float, strength
         else _edge_forces(problem, state, heard, sigma)
     )
     degree, keep = problem.degree.astype(V.dtype)[:, None], 2 / (2 + sigma)
+    if squared and problem.metric:
+        keep = (2 / (2 + sigma / problem.metric.weights)).astype(V.dtype)
     W = state["w"]
     rows = max(1, BLOCK_NUMBERS // V.shape[1])
     for block in (slice(first, first + rows) for first in range(0, len(V), rows)):
@@ -103,9 +111,13 @@ def _couple(problem: Problem, state: State, heard: Heard, sigma: float, strength
 
 
 def _edge_forces(problem: Problem, state: State, heard: Heard, sigma: float) -> Array:
-    edges, dtype = edges_of(problem), state["send"].dtype
-    ascent = edges.incidence.astype(dtype) @ heard.stacked
+    edges, metric, dtype = edges_of(problem), problem.metric, state["send"].dtype
+    sent = heard.stacked
+    if metric:
+        sent, sigma = metric.forward(sent).astype(dtype), sigma / metric.largest
+    ascent = edges.incidence.astype(dtype) @ sent
     ascent *= sigma
     ascent += state.pop("u", 0)
     state["u"] = problem.penalty.dual_prox(ascent, edges.weights.astype(dtype), sigma)
-    return edges.gather.astype(dtype) @ state["u"]
+    forces = edges.gather.astype(dtype) @ state["u"]
+    return metric.backward_gradient(forces).astype(dtype) if metric else forces

@@ -56,6 +56,14 @@ class L1(Penalty):
         return np.clip(duals, -weights[:, None], weights[:, None])
 
 
+def is_squared(penalty: Any) -> bool:
+    """Whether solvers may use the squared penalty's formulas. A subclass that changes it is solved as itself."""
+    return all(
+        getattr(getattr(penalty, method), "__func__", None) is getattr(Squared, method)
+        for method in ("value", "dual_prox")
+    )
+
+
 PENALTIES = {"squared": Squared, "l2": L2, "l1": L1}
 
 

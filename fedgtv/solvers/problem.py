@@ -10,7 +10,8 @@ from scipy import sparse
 
 from fedgtv.arrays import Array
 from fedgtv.models.base import Learner, Losses
-from fedgtv.solvers.penalties import Penalty
+from fedgtv.solvers.penalties import Penalty, is_squared
+from fedgtv.solvers.weights import Metric
 
 
 @dataclass
@@ -26,11 +27,18 @@ class Problem:
     coupling: sparse.csr_array
     outsiders: Array
     seed: int
+    metric: Metric | None = None
+    """The penalty weights, for a solver that applies them itself. Any other sees the model in v = M^1/2 w."""
     _memo: dict[str, tuple[Any, Any]] = field(default_factory=dict)
 
     @property
     def n_clients(self) -> int:
         return int(self.coupling.shape[0])
+
+    @cached_property
+    def squared(self) -> bool:
+        """Whether the penalty is the plain squared one."""
+        return is_squared(self.penalty)
 
     @cached_property
     def positions(self) -> Array:

@@ -7,7 +7,6 @@ import numpy as np
 from fedgtv.arrays import Array
 from fedgtv.solvers.base import Scalars, Solver, State, divide_rows, dot
 from fedgtv.solvers.edges import edges_of
-from fedgtv.solvers.penalties import Squared
 from fedgtv.solvers.problem import Heard, Problem
 from fedgtv.support import checks
 
@@ -45,7 +44,7 @@ class Refit(Solver):
 
 def _surrogate(problem: Problem, W: Array, heard: Heard) -> tuple[Array, Array]:
     """The coupling as each client sees it: strength / 2 ||w - anchor||^2."""
-    if isinstance(problem.penalty, Squared):
+    if problem.squared:
         return divide_rows(heard.weighted_sum(), problem.degree), 2 * problem.degree
     edges = edges_of(problem)
     differences, ones = edges.incidence @ heard.stacked, np.ones(len(edges.weights))

@@ -1,0 +1,132 @@
+"""A model in the coordinates v = M^1/2 w, where the objective with penalty weights is plain GTVMin."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fedgtv.arrays import Array
+from fedgtv.data.rows import Rows
+from fedgtv.models.base import Curvature, Learner, Losses, Shard
+from fedgtv.models.user_code import SteppedLosses
+from fedgtv.solvers import second_order
+from fedgtv.solvers.weights import Metric
+
+WIDEST_EXPANDED = 256  # most parameters of a summed Hessian that has no Kronecker form in v
+
+
+class WeightedLearner(Learner):
+    def __init__(self, learner: Learner, metric: Metric) -> None:
+        self.learner, self.metric = learner, metric
+        self.size, self.offers, self.ridge = learner.size, learner.offers, learner.ridge
+        self.convex, self.quadratic = learner.convex, learner.quadratic
+        self.has_personal_layers = learner.has_personal_layers
+
+    def initial(self) -> Array:
+        return self.metric.forward(self.learner.initial())
+
+    def initial_private(self) -> Array:
+        return self.learner.initial_private()
+
+    def losses(self, shard: Shard) -> Losses:
+        return weighted(self.learner.losses(shard), self.metric)
+
+    def outputs(self, w: Array, private: Array, exported: bytes | None, X: Array) -> Array:
+        return self.learner.outputs(self.metric.backward(w), private, exported, X)
+
+
+def weighted(losses: Losses, metric: Metric) -> Losses:
+    return (WeightedWithHessians if second_order.has_hessians(losses) else WeightedLosses)(losses, metric)
+
+
+class WeightedLosses(SteppedLosses):
+    """Any losses as functions of v. Their steps know only one pull for all parameters: the strongest."""
+
+    def __init__(self, losses: Any, metric: Metric) -> None:
+        self.losses, self.metric, self.shard = losses, metric, losses.shard
+
+    @property
+    def private(self) -> Array:
+        return self.losses.private
+
+    @private.setter
+    def private(self, state: Array) -> None:
+        self.losses.private = state
+
+    def evaluate(self, W: Array, rows: Rows) -> tuple[Array, Array]:
+        return self.losses.evaluate(self.metric.backward(W), rows)
+
+    def value(self, W: Array) -> Array:
+        return self.losses.value(self.metric.backward(W))
+
+    def gradient(self, W: Array) -> Array:
+        return self.metric.forward_gradient(self.losses.gradient(self.metric.backward(W)))
+
+    def smoothness(self) -> Array:
+        inverse_root = self.metric.roots[1]
+        stretch = inverse_root.max() if inverse_root.ndim == 1 else np.linalg.norm(inverse_root, 2)
+        return self.losses.smoothness() * stretch**2
+
+    def reach(self) -> Array:
+        return self.losses.reach() * self.metric.largest
+
+    def proximal(self, anchor: Array, strength: Array, at: Array, round_number: int) -> Array:
+        metric, start = self.metric, self.metric.backward(at)
+        # The pull towards this point bounds the weighted pull from above, and touches it at the start.
+        centre = start - metric.backward_gradient(at - anchor) / metric.largest
+        return metric.forward(self.losses.proximal(centre, strength * metric.largest, start, round_number))
+
+    def curvature(self, W: Array, shift: Array) -> Curvature:
+        weights, product = self.metric.weights, second_order.hessian_product(self, W)
+        typical = np.exp(np.log(weights if weights.ndim == 1 else weights.diagonal()).mean())
+        solve = self.losses.curvature(self.metric.backward(W), shift * typical).solve
+        return Curvature(self._inverse(solve), lambda V: product(V) + shift[:, None] * V)
+
+    def _inverse(self, solve: Callable[[Array], Array]) -> Callable[[Array], Array]:
+        return lambda R: self.metric.forward(solve(self.metric.backward_gradient(R)))
+
+
+class WeightedWithHessians(WeightedLosses):
+    """Losses that solve their local systems in any metric, so that no choice of weights slows a step."""
+
+    def proximal(self, anchor: Array, strength: Array, at: Array, round_number: int) -> Array:
+        if isinstance(self.losses, SteppedLosses):  # they know no bound on their curvature
+            return super().proximal(anchor, strength, at, round_number)
+        return at - self.curvature(None, strength).solve(
+            self.gradient(at) + strength[:, None] * (at - anchor)
+        )
+
+    def curvature(self, W: Array | None, shift: Array) -> Curvature:
+        inner = self.losses.curvature(self._raw(W), shift, self.metric.weights)
+        return Curvature(self._inverse(inner.solve), inner.multiply and self._product(inner.multiply))
+
+    def hessian_product(self, W: Array) -> Callable[[Array], Array]:
+        return self._product(self.losses.hessian_product(self.metric.backward(W)))
+
+    def summed_curvatures(
+        self, W: Array | None, labels: Array, count: int, *, diagonal: bool = False
+    ) -> Array:
+        sums = self.losses.summed_curvatures(self._raw(W), labels, count, diagonal=diagonal)
+        inverse_root, width = self.metric.roots[1], sums.shape[1]
+        outputs = len(inverse_root) // width
+        if inverse_root.ndim == 1 and not np.ptp(inverse_root.reshape(width, outputs), axis=1).any():
+            inverse_root, outputs = inverse_root[::outputs], 1
+        elif inverse_root.ndim == 2 and outputs > 1:
+            shared = self.metric.weights[::outputs, ::outputs]
+            if np.allclose(np.kron(shared, np.eye(outputs)), self.metric.weights, rtol=1e-9, atol=0):
+                inverse_root, outputs = Metric(shared).roots[1], 1
+        if sums.ndim == 3 and outputs > 1 and len(inverse_root) > WIDEST_EXPANDED:
+            sums = np.einsum("pii->pi", sums)
+        if sums.ndim == 2:
+            sums = np.repeat(sums, outputs, axis=1)
+            return sums * inverse_root**2 if inverse_root.ndim == 1 else sums @ inverse_root**2
+        sums = np.kron(sums, np.eye(outputs))
+        if inverse_root.ndim == 1:
+            return sums * np.outer(inverse_root, inverse_root)
+        return inverse_root.T @ sums @ inverse_root
+
+    def _raw(self, V: Array | None) -> Array | None:
+        return None if V is None else self.metric.backward(V)
+
+    def _product(self, multiply: Callable[[Array], Array]) -> Callable[[Array], Array]:
+        return lambda V: self.metric.forward_gradient(multiply(self.metric.backward(V)))
