@@ -18,6 +18,12 @@ def uncovered(what: str, remedy: str) -> InputError:
     return InputError(f"privacy cannot cover {what}; {remedy}")
 
 
+def undeclared(name: str, setting: str) -> InputError:
+    return InputError(
+        f"privacy cannot summarise the column {name!r} from the rows; add it to its `{setting}`"
+    )
+
+
 def check_representation(representation: Representation) -> None:
     if type(representation) not in REPRESENTATIONS:
         raise uncovered(

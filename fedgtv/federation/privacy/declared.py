@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fedgtv.config.privacy.coverage import uncovered, undeclared
 from fedgtv.config.privacy.settings import Privacy, numeric_range
 from fedgtv.data import Encoding, FederatedData
 from fedgtv.data.columns import Column
@@ -19,6 +20,11 @@ def declared_encoding(data: FederatedData, privacy: Privacy, model_task: str | N
         if privacy.ranges or privacy.categories:
             raise InputError("ranges and categories are for tables; arrays are used as given")
         return Encoding(target, data.train.X.shape[1:], array_columns=data.array_columns)
+    if layout.guessed:
+        raise uncovered(
+            f"a table whose cells settled its {' and '.join(layout.guessed)}, as one row decides for all",
+            "set this where the table is read, or read it with fedgtv.read_private_table",
+        )
     columns = [_feature(column, privacy) for column in sorted(layout.columns, key=lambda column: column.name)]
     numbers = [column.name for column in columns if isinstance(column, Numeric)]
     _refuse_others("column of numbers", privacy.ranges, numbers + [layout.target] * (not privacy.classes))
@@ -58,9 +64,7 @@ def _standardising(name: str, privacy: Privacy) -> tuple[float, float]:
 
 def _declared(name: str, setting: str, table: Mapping[str, Sequence[Any]]) -> Sequence[Any]:
     if name not in table:
-        raise InputError(
-            f"privacy cannot summarise the column {name!r} from the rows; add it to its `{setting}`"
-        )
+        raise undeclared(name, setting)
     return table[name]
 
 

@@ -32,7 +32,9 @@ def clipped_means(rows: Rows, learner: Learner, classified: bool, per_row: PerRo
         X, y, owners = rows.X[batch], rows.y[batch], rows.owner[batch]
         usable = y >= 0 if classified else np.isfinite(y)
         ones = np.ones(len(y), int)
-        losses = learner.losses(Shard(Rows(X, np.where(usable, y, 0), ones), ones * 1.0, owners, owners.tolist()))
+        losses = learner.losses(
+            Shard(Rows(X, np.where(usable, y, 0), ones), ones * 1.0, owners, owners.tolist())
+        )
         losses.private = np.tile(learner.initial_private(), (len(y), 1))
         with np.errstate(all="ignore"):
             vectors = np.asarray(per_row(losses, owners), float)
