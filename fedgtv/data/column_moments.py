@@ -42,7 +42,7 @@ def column_sums(rows: Rows, question: Question) -> Sums:
         if limits is not None:
             kept = (_by_client(part, limits[0])[2] <= limits[1:, columns]).all(axis=0)
             columns, moments, squares = columns[kept], moments[:, kept], squares[:, kept]
-        varies = squares > question.noise[columns] ** 2
+        varies = np.array([squares[0] > question.noise[columns] ** 2, squares[1] > 0])
         logs = np.log(squares, where=varies, out=np.zeros(squares.shape))
         for name, values in {"moments": moments, "logs": logs, "clients": varies}.items():
             sums[name] += [np.bincount(columns, row, width) for row in values]
@@ -123,12 +123,14 @@ def _of_dense(rows: Rows, values: Array, centres: Array, first_column: int) -> t
     holders, width = rows.counts > 0, len(centres)
     counts = np.repeat(rows.counts[holders], width)
     # About its own first row, a client's variance keeps its digits however far away the centre is.
-    deviations, own = values - centres, values - values[rows.offsets[rows.owner]]
+    firsts = values[rows.offsets[:-1][holders]]
+    deviations, own = values - centres, values - np.repeat(firsts, rows.counts[holders], axis=0)
     *sums, own_total, own_squares = (
         rows.sums(terms)[holders].ravel()
         for terms in (deviations, np.abs(deviations), deviations**2, own, own**2)
     )
     squares = np.array([sums[2], own_squares - own_total**2 / counts]) / counts
+    squares[1, squares[1] <= (ROUNDING * firsts.ravel()) ** 2] = 0
     return np.tile(first_column + np.arange(width), holders.sum()), np.array([counts, *sums]), squares
 
 

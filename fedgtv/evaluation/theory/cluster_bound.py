@@ -8,13 +8,17 @@ from scipy import sparse
 
 from fedgtv.arrays import Array
 from fedgtv.evaluation.theory.connectivity import algebraic_connectivity
+from fedgtv.evaluation.theory.gradient_bound import gradient_bound
 
 ROUNDING = 1e-13  # the share of the objective by which the premise may fail
 
 
 @dataclass(frozen=True)
 class Certificate:
-    """For a set C of clients and a centre c. Where it `applies`, deviation <= sharp_bound <= bound."""
+    """For a set C of clients and a centre c. Where it `applies`, deviation <= sharp_bound <= bound.
+
+    With `penalty_weights` M, every norm but the errors' is sqrt(w'Mw). Losses include `client_weights`.
+    """
 
     size: int
     lambda2: float
@@ -39,6 +43,10 @@ class Certificate:
     """Given the truth: the squared norm of the part of w_i - true w_i that all of C share (eq. 11)."""
     error_about_mean: float | None = None
     """That of the rest (eq. 12). It is the deviation if C has one true model."""
+    gradient_bound: float = math.inf
+    """A bound for convex losses that needs no premise, and stays tight at a large alpha."""
+    least_bound: float = math.inf
+    """The least of the bounds that apply."""
 
 
 def certificate(
@@ -50,11 +58,13 @@ def certificate(
     *,
     own_losses: Array,
     center_losses: Array,
+    gradient_changes: Array | None = None,
     errors: Array | None = None,
     objection: str | None = None,
 ) -> Certificate:
     """`members` are positions. The losses L_i(w_i), L_i(c) and the `errors` w_i - true w_i are the members'.
 
+    `gradient_changes` are grad L_i(members' mean) - grad L_i(w_i), and are given for convex losses only.
     `objection` is a reason, known to the caller, why the theorem does not cover this problem.
     """
     outside = np.ones(len(parameters), bool)
@@ -80,11 +90,23 @@ def certificate(
 
     finite = objection is None and alpha * lambda2 > 0
     bound, sharp_bound = (top / (alpha * lambda2) if finite else math.inf for top in (loose, sharp))
+    by_gradient = math.inf
+    if finite and gradient_changes is not None:
+        by_gradient = gradient_bound(inner, leaving.sum(axis=1), alpha, lambda2, spread, gradient_changes)
     lowest_loss = min(own_losses.min(), center_losses.min())
     objection = objection or _objection(alpha, len(members), lowest_loss, premise)
-    verdict = _verdict(objection, sharp_bound, bound, _dot(W, W))
+    verdict = _verdict(objection, bound, sharp_bound, by_gradient, _dot(W, W))
     terms = lambda2, boundary, epsilon, radius, deviation, bound, sharp_bound
-    return Certificate(len(members), *terms, bool(premise), objection is None, verdict, *_components(errors))
+    return Certificate(
+        len(members),
+        *terms,
+        bool(premise),
+        objection is None,
+        verdict,
+        *_components(errors),
+        gradient_bound=by_gradient,
+        least_bound=by_gradient if objection else min(by_gradient, sharp_bound),
+    )
 
 
 def _objection(alpha: float, size: int, lowest_loss: float, premise: bool) -> str | None:
@@ -101,24 +123,30 @@ def _objection(alpha: float, size: int, lowest_loss: float, premise: bool) -> st
     return None
 
 
-def _verdict(objection: str | None, sharp_bound: float, bound: float, trivial: float) -> str:
+def _verdict(
+    objection: str | None, bound: float, sharp_bound: float, by_gradient: float, trivial: float
+) -> str:
     """No deviation exceeds `trivial`, the members' summed squared norms, so a higher bound says nothing."""
     if objection:
-        return f"The theorem does not apply, because {objection}."
+        remedy = " The gradient bound holds all the same." if by_gradient <= trivial else ""
+        return f"The theorem does not apply, because {objection}.{remedy}"
     if math.isinf(bound):
         return "The bound is vacuous: the cluster is not connected in the graph, so lambda2 is 0."
-    if sharp_bound > trivial:
+    if min(sharp_bound, by_gradient) > trivial:
         return (
             "The bound is vacuous: even its sharp form allows more deviation than the parameters' own size."
         )
+    if sharp_bound > trivial:
+        return "The gradient bound holds, but the theorem's two forms are too large to say anything."
+    least = " The gradient bound is tighter still." if by_gradient < sharp_bound else ""
     if bound > trivial:
-        return "The bound holds, but only its sharp form is small enough to say anything."
-    return "The bound holds, in the paper's form and in the sharp one."
+        return f"The bound holds, but only its sharp form is small enough to say anything.{least}"
+    return f"The bound holds, in the paper's form and in the sharp one.{least}"
 
 
-def _components(errors: Array | None) -> tuple[float, ...]:
+def _components(errors: Array | None) -> tuple[float | None, float | None]:
     if errors is None:
-        return ()
+        return None, None
     shared = errors.mean(axis=0)
     return len(errors) * _dot(shared, shared), _dot(errors - shared, errors - shared)
 

@@ -1,4 +1,4 @@
-"""The second smallest eigenvalue of a graph's Laplacian."""
+"""A graph's Laplacian: its second smallest eigenvalue, and the quadratic form of its pseudo-inverse."""
 
 import warnings
 from collections.abc import Callable
@@ -15,6 +15,7 @@ LARGEST_DENSE = 600
 ROUNDING = 1e-14  # relative to the largest degree, an eigenvalue below this cannot be told from 0
 TOLERANCE = 1e-4  # on the residual over the eigenvalue, whose own error is about the square of that
 MOST_RESTARTS, ITERATIONS = 20, 150
+SLACK = 1e-4  # the share by which `inverse_form` may be too high once it stops
 NARROW = 12  # a Laplacian whose bandwidth is below this many roots of its size has sparse factors
 
 
@@ -33,6 +34,40 @@ def algebraic_connectivity(graph: sparse.csr_array) -> float:
         # An unfinished estimate is too high, and would promise too much. No connected graph is below a path.
         return float(4 * graph.data[graph.data > 0].min() / n**2)
     return float(scale * value) if value > ROUNDING else 0.0
+
+
+def inverse_form(graph: sparse.csr_array, vectors: Array, lambda2: float) -> float:
+    """An upper bound on the trace of V' pinv(L) V for a connected graph and columns that sum to 0.
+
+    For any X, that is 2 V'X - X'LX plus the same form of the residual V - LX, which is at most
+    ||V - LX||^2 / lambda2. So conjugate gradient may stop anywhere.
+    """
+    degrees = graph.sum(axis=1)
+    scale, n = degrees.max(), len(degrees)
+    laplacian = sparse.csr_array(sparse.diags_array(degrees) - graph) / scale
+    if n <= LARGEST_DENSE:
+        X = np.linalg.solve(laplacian.toarray() + 1 / n, vectors)
+    else:
+        X = _conjugate_gradient(laplacian, vectors, lambda2 / scale)
+    residual = vectors - laplacian @ X
+    return max(float(np.vdot(vectors + residual, X) / scale + np.vdot(residual, residual) / lambda2), 0.0)
+
+
+def _conjugate_gradient(laplacian: sparse.csr_array, vectors: Array, lambda2: float) -> Array:
+    precondition = _preconditioner(laplacian)
+    X, direction, residual, size = np.zeros(vectors.shape), np.zeros(vectors.shape), vectors.copy(), 1.0
+    for _ in range(ITERATIONS):
+        if np.vdot(residual, residual) <= SLACK * lambda2 * np.vdot(vectors, X):
+            break
+        scaled = precondition(residual)
+        scaled -= scaled.mean(axis=0)
+        size, last = float(np.vdot(residual, scaled)), size
+        direction = scaled + size / last * direction
+        product = laplacian @ direction
+        step = size / np.vdot(direction, product)
+        X += step * direction
+        residual -= step * product
+    return X
 
 
 def _iterate(laplacian: sparse.csr_array) -> float | None:
