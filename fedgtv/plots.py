@@ -16,11 +16,12 @@ from fedgtv.report import run_plots
 from fedgtv.report.pages import PANEL
 from fedgtv.results.run import Run
 from fedgtv.studies import Study, plotting
+from fedgtv.studies import learning_curves as learning
 from fedgtv.studies.page import plotted_axes
 
 __all__ = [
     *("scores", "graph", "embedding", "convergence", "alpha_path", "group_shares", "bounds"),
-    *("curves", "phase_diagram"),
+    *("curves", "phase_diagram", "learning_curves"),
 ]
 
 
@@ -98,6 +99,37 @@ def phase_diagram(
         ax.set_title(plotting.setting(fixed), fontsize="medium")
 
     return _drawn(draw, ax)
+
+
+def learning_curves(
+    study: Study,
+    metric: str | None = None,
+    x: str = "round",
+    where: Mapping[str, Any] | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Each method's metric along its training: the mean over seeds, with a 95% confidence band.
+
+    Parameters
+    ----------
+    study : Study
+        One that was run with `evaluate_every`.
+    metric : str, optional
+        One of its metrics; by default the first.
+    x : "round" or "bytes"
+        The cost on the horizontal axis.
+    where : dict, optional
+        A value for each option that the grid varies.
+    ax : matplotlib Axes, optional
+
+    Returns
+    -------
+    matplotlib Axes
+        `ax.figure.savefig` writes it as PDF or SVG.
+    """
+    _free_axes(study, ())
+    name = metric or [*study.metrics, "score"][0]
+    return _drawn(lambda ax: learning.learning_curves(study, ax, name, x, where or {}), ax)
 
 
 def _free_axes(study: Study, taken: Any) -> list[str]:

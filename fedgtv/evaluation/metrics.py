@@ -15,7 +15,10 @@ from fedgtv.errors import InputError
 from fedgtv.support import plugins
 
 EPSILON = np.finfo(float).eps
-RESERVED = ("method", "round", "bytes", "rounds", "seed", "score", "loss", "error", "warnings")
+RESERVED = (  # the other columns of curves and of a study's table
+    *("method", "cell", "seed", "round", "rounds", "bytes", "error", "warnings", "settings"),
+    *("score", "worst_decile", "client_mean", "loss", "parameter_error", "ari", "nmi"),
+)
 
 
 @dataclass(frozen=True)

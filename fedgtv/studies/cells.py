@@ -28,6 +28,9 @@ class Outcome:
     score_name: str = ""
     error: str = ""
     warnings: str = ""
+    metrics: dict[str, bool] = field(default_factory=dict)
+    """Whether higher is better, for each metric, the score first."""
+    curves: list[dict[str, Any]] = field(default_factory=list)
 
 
 class _Started(Exception):

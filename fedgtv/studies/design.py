@@ -31,17 +31,19 @@ class Design:
     grid: dict[str, list[Any]]
     seeds: list[int]
     methods: list[str]
-    title: str
+    presentation: dict[str, str]
+    """The title, the method that tables test against, and the figures' format."""
     folder: Path
 
     @classmethod
     def of(cls, table: Mapping[str, Any], folder: Path, changes: Sequence[str] = ()) -> "Design":
         """`changes` are texts such as "alpha=0.1", for the scenario."""
         base = dict(table)
-        title, grid = str(base.pop("title", "")), _axes(base.pop("grid", {}))
+        grid = _axes(base.pop("grid", {}))
         seeds, methods = _seeds(base.pop("seeds", SEEDS)), _methods(base.pop("methods", ["gtvmin"]))
+        presentation = _presentation(base, methods)
         for key in base.keys() - (known := {"data", *vars(Options())}):
-            raise unknown("study key", key, sorted(known | {"title", "grid", "seeds", "methods"}))
+            raise unknown("study key", key, sorted(known | {"grid", "seeds", "methods", *presentation}))
         for key in (change.partition("=")[0] for change in changes):
             if any(f"{_dotted(key)}.".startswith(f"{axis}.") for axis in grid):
                 raise InputError(f"the grid varies {key}, so setting it would have no effect")
@@ -53,7 +55,7 @@ class Design:
         if scenario.data is None and not any(key.partition(".")[0] == "data" for key in grid):
             raise InputError("the study needs a [data] table with a table's `path` or a generator's `name`")
         base = scenario.options | ({} if scenario.data is None else {"data": scenario.data})
-        return cls(base, grid, seeds, methods, title, scenario.folder)
+        return cls(base, grid, seeds, methods, presentation, scenario.folder)
 
     def points(self) -> list[Point]:
         return list(itertools.product(*(range(len(values)) for values in self.grid.values())))
@@ -65,15 +67,37 @@ class Design:
             table = changed(table, key, self.grid[key][at])
         return Scenario.of(table, self.folder)
 
+    @property
+    def private(self) -> bool:
+        return any(
+            key.partition(".")[0] == "privacy" and value is not None
+            for key, value in [*self.base.items(), *self.grid.items()]
+        )
+
     def describe(self) -> dict[str, Any]:
         """The study in plain values, which tell it from another one."""
-        axes = {key: labels(values) for key, values in self.grid.items()}
-        return {
-            "scenario": describe_value(self.base),
-            "grid": axes,
-            "seeds": self.seeds,
-            "methods": self.methods,
-        }
+        scenario, axes = describe_value(self.base), {key: labels(values) for key, values in self.grid.items()}
+        if self.private:
+            scenario = without_rows(scenario)
+            for key in (key for key in axes if key.partition(".")[0] == "data"):
+                shown = [_if_public(describe_value(value), at) for at, value in enumerate(self.grid[key])]
+                axes[key] = labels(shown)
+        return {"scenario": scenario, "grid": axes, "seeds": self.seeds, "methods": self.methods}
+
+
+def without_rows(scenario: dict[str, Any]) -> dict[str, Any]:
+    """A described scenario, less whatever came from rows that were passed as objects."""
+    return scenario | {"data": _if_public(scenario["data"])} if "data" in scenario else scenario
+
+
+def _if_public(described: Any, number: int = 0) -> Any:
+    """Of the data's settings only single values stay. An array may be rows, or a digest of them."""
+    hidden = f"<private {number}>"
+    if isinstance(described, dict):
+        if described.get("name") == "<FederatedData>":
+            return hidden
+        return {key: _if_public(value, number) for key, value in described.items()}
+    return hidden if isinstance(described, list) or str(described).startswith("<matrix ") else described
 
 
 def labels(values: Sequence[Any]) -> list[Any]:
@@ -139,6 +163,16 @@ def _methods(methods: Any) -> list[str]:
         raise unknown("method", name, ["gtvmin", *BASELINES])
     _refuse_repeats("methods", names)
     return names
+
+
+def _presentation(table: Table, methods: list[str]) -> dict[str, str]:
+    """Takes its keys out of `table`."""
+    defaults = {"title": "", "against": methods[0], "figures": "pdf"}
+    chosen = {key: str(table.pop(key, default)) for key, default in defaults.items()}
+    for key, kind, known in (("against", "method", methods), ("figures", "figure format", ["pdf", "svg"])):
+        if chosen[key] not in known:
+            raise unknown(kind, chosen[key], known)
+    return chosen
 
 
 def _refuse_repeats(what: str, values: list[Any]) -> None:

@@ -10,40 +10,48 @@ from typing import Any
 from fedgtv.data.io.csv_text import write_csv
 from fedgtv.errors import InputError, some
 from fedgtv.studies.cells import Outcome
+from fedgtv.studies.design import without_rows
 from fedgtv.studies.page import study_report
 from fedgtv.studies.study import Study
 from fedgtv.support.atomic import locked, replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 IDENTITY, CELLS, TABLE, FIGURES, REPORT = "study.json", "cells", "results.csv", "figures", "report.html"
+CURVES, LATEX, MARKDOWN = "curves.csv", "table.tex", "table.md"
+PRESENTATION = ("title", "against", "figures")  # these may change when a study is resumed
 
 
 def refuse_occupied(folder: Path, resume: bool) -> None:
     if (folder / IDENTITY).exists():
         if not resume:
             raise InputError(f"{folder} already holds a study; resume it, or choose another folder")
-    elif taken := [name for name in (CELLS, TABLE, FIGURES, REPORT) if (folder / name).exists()]:
+    elif taken := [
+        name for name in (CELLS, TABLE, FIGURES, REPORT, CURVES, LATEX, MARKDOWN) if (folder / name).exists()
+    ]:
         raise InputError(
             f"{folder} already holds {some(taken)}, which a study would overwrite; choose another folder"
         )
 
 
 @contextmanager
-def claim(folder: Path, identity: dict[str, Any], title: str, resume: bool) -> Iterator[dict[int, Outcome]]:
+def claim(folder: Path, identity: dict[str, Any], resume: bool) -> Iterator[dict[int, Outcome]]:
     """Hold the folder's lock, and yield the cells that this same study has finished there."""
     with locked(folder, lambda: refuse_occupied(folder, resume)):
         outcomes: dict[int, Outcome] = {}
         if (folder / IDENTITY).exists():
             before, outcomes = _read(folder)
+            if not identity["data"]:  # a private study, of whose rows format version 1 kept digests
+                before |= {"data": [], "scenario": without_rows(before["scenario"])}
             # The scenario's keys may come in any order; the grid's order numbers the cells.
             differing = [
                 key
                 for key, now in identity.items()
-                if len({json.dumps(one, sort_keys=key != "grid") for one in (now, before[key])}) > 1
+                if key not in PRESENTATION
+                and len({json.dumps(one, sort_keys=key != "grid") for one in (now, before[key])}) > 1
             ]
             if differing:
                 raise InputError(f"cannot resume {folder}: its {differing[0]} changed; choose another folder")
-        _write_json(folder / IDENTITY, {"format_version": FORMAT_VERSION, "title": title, **identity})
+        _write_json(folder / IDENTITY, {"format_version": FORMAT_VERSION, **identity})
         (folder / CELLS).mkdir(exist_ok=True)
         yield {number: outcome for number, outcome in outcomes.items() if not outcome.error}
 
@@ -55,16 +63,30 @@ def write_cell(folder: Path, number: int, outcome: Outcome) -> None:
 def write_study(folder: Path, study: Study) -> None:
     with replacing(folder / TABLE) as path:
         write_csv(study.table, path)
+    if len(study.curves):
+        with replacing(folder / CURVES) as path:
+            write_csv(study.curves, path)
     report, figures = study_report(study)
     (folder / FIGURES).mkdir(exist_ok=True)
-    files = {f"{FIGURES}/{name}.pdf": content for name, content in figures.items()}
-    for name, content in (files | {REPORT: report.encode()}).items():
+    files = {f"{FIGURES}/{name}.{study.figure_format}": content for name, content in figures.items()}
+    texts = {REPORT: report, LATEX: study.to_latex(), MARKDOWN: study.to_markdown()}
+    for name, content in (files | {name: text.encode() for name, text in texts.items()}).items():
         with replacing(folder / name) as path:
             path.write_bytes(content)
 
 
 def load_study(folder: str | PathLike[str]) -> Study:
-    """Open a study's folder, finished or not. No code in it runs."""
+    """Open a study's folder, finished or not. No code in it runs.
+
+    Parameters
+    ----------
+    folder : path
+        What `sweep` was given as `out`.
+
+    Returns
+    -------
+    Study
+    """
     if not Path(folder, IDENTITY).is_file():
         raise InputError(f"{folder} holds no study: it has no {IDENTITY}")
     identity, outcomes = _read(Path(folder))
@@ -77,6 +99,7 @@ def _read(folder: Path) -> tuple[dict[str, Any], dict[int, Outcome]]:
         if stored["format_version"] > FORMAT_VERSION:
             raise InputError(f"the study in {folder} needs a newer fedgtv")
         identity = {key: stored[key] for key in ("title", "scenario", "grid", "seeds", "methods", "data")}
+        identity |= {key: stored[key] for key in PRESENTATION if key in stored}
         cells = (folder / CELLS).glob("[0-9]*.json")
         return identity, {int(path.stem): Outcome(**json.loads(path.read_bytes())) for path in cells}
     except InputError:

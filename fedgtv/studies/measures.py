@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from fedgtv.evaluation.metrics import METRICS
+
 
 class Measure(NamedTuple):
     """`kind` is "share" for a figure of at most 1, and "size" for one that spans orders of magnitude."""
@@ -9,14 +11,16 @@ class Measure(NamedTuple):
     label: str
     kind: str
     meaning: str = ""
+    higher_is_better: bool | None = None
 
 
 # In the order of the table's columns. "{score}" stands for the study's own, such as "held-out accuracy".
 MEASURES = {
-    "score": Measure("{score}", "score", "The mean over all clients' rows."),
+    "score": Measure("{score}", "score", "Over all clients' rows."),
     "worst_decile": Measure(
         "{score}, worst tenth", "score", "The mean over the tenth of the clients that are served worst."
     ),
+    "client_mean": Measure("{score}, mean over clients", "score", "Every client counts alike."),
     "loss": Measure("loss", "size"),
     "parameter_error": Measure(
         "parameter error", "size", "The mean squared distance from the true parameters. Lower is better."
@@ -65,3 +69,34 @@ OPTION_NAMES = {
     "clustering.slack": "slack",
     "n_clusters": "clusters asked for",
 }
+HIGHER = ("ari", "nmi", "plain_ari", "min_balance", "mean_balance", "plain_min_balance")
+LOWER = ("loss", "parameter_error", "wrong_share", "rounds", "bytes")
+METRIC_KINDS = dict.fromkeys(("accuracy", "balanced_accuracy", "auc", "f1"), "share")
+METRIC_KINDS |= dict.fromkeys(("mse", "mae", "log_loss"), "size")
+AVERAGES = {"": "", "_clients": ", mean over clients", "_worst_decile": ", worst tenth"}
+
+
+def option_name(key: str) -> str:
+    return OPTION_NAMES.get(key) or key.removeprefix("data.").replace("_", " ")
+
+
+def study_measures(score_name: str, metrics: dict[str, bool]) -> dict[str, Measure]:
+    """The table's measures. `metrics` says of each, the score first, whether higher is better."""
+    # Studies of format version 1 name no metrics.
+    classic = {"accuracy": True} if score_name.endswith("accuracy") else {"mse": False}
+    first, higher = next(iter((metrics or classic).items()))
+    directions: dict[str, bool] = dict.fromkeys(HIGHER, True) | dict.fromkeys(LOWER, False)
+    measures = {}
+    for name, (label, kind, meaning, _) in MEASURES.items():
+        if kind == "score" and score_name != "score":
+            measures[name] = Measure(
+                label.format(score=score_name), METRIC_KINDS.get(first, "any"), meaning, higher
+            )
+        else:
+            kind = "any" if kind == "score" else kind
+            measures[name] = Measure(label.format(score="score"), kind, meaning, directions.get(name))
+    for name, higher in metrics.items():
+        for suffix, words in AVERAGES.items():
+            label = (METRICS[name].label if name in METRICS else name) + words
+            measures[name + suffix] = Measure(label, METRIC_KINDS.get(name, "any"), "", higher)
+    return measures

@@ -1,5 +1,6 @@
 """A study's report, with the figures chosen from what its table holds."""
 
+import base64
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from fedgtv.report.drawing import NothingToPlot, share_legend
 from fedgtv.report.pages import PANEL, Picture, picture, render
 from fedgtv.studies import plotting
 from fedgtv.studies.design import as_text
+from fedgtv.studies.learning_curves import COSTS, learning_curves
 from fedgtv.studies.measures import OPTION_NAMES
 from fedgtv.studies.plotting import Where
 from fedgtv.studies.study import Study
@@ -40,12 +42,14 @@ class Exhibit:
 
 
 def study_report(study: Study) -> tuple[str, dict[str, bytes]]:
-    """The page, and each of its figures as a PDF file."""
+    """The page, and each of its figures as a file in the study's format."""
     axes = plotted_axes(study)
     sections = {"Where does it work?": list(_phase_diagrams(study, axes))} if len(axes) > 1 else {}
     for question, figures in SECTIONS.items():
         present = [[name for name in names if study.table[name].notna().any()] for names in figures]
         sections[question] = [_curves(study, names, axes) for names in present if names]
+    if len(study.curves):
+        sections["How fast do they learn?"] = [_learning(study, cost, axes) for cost in COSTS]
     warned = study.table.drop_duplicates([*study.grid, "seed"]).query("warnings != ''")["warnings"]
     page = render(
         "study.html",
@@ -58,7 +62,11 @@ def study_report(study: Study) -> tuple[str, dict[str, bytes]]:
         warned=warned.tolist(),
     )
     exhibits = [exhibit for exhibits in sections.values() for exhibit in exhibits if exhibit.picture.pdf]
-    return page, {exhibit.name: exhibit.picture.pdf for exhibit in exhibits}
+    return page, {exhibit.name: _file(exhibit.picture, study.figure_format) for exhibit in exhibits}
+
+
+def _file(drawn: Picture, extension: str) -> bytes:
+    return drawn.pdf if extension == "pdf" else base64.b64decode(drawn.source.partition(",")[2])
 
 
 def plotted_axes(study: Study) -> list[str]:
@@ -82,6 +90,15 @@ def _curves(study: Study, measures: list[str], axes: list[str]) -> Exhibit:
     return _exhibit(
         measures[0], measures[0], {} if together else {key: study.grid[key] for key in others}, draw
     )
+
+
+def _learning(study: Study, cost: str, axes: list[str]) -> Exhibit:
+    def draw(figure: Figure, panels: list[tuple[Axes, Where]]) -> None:
+        _draw_each(panels, lambda ax, where: learning_curves(study, ax, study.metrics[0], cost, where))
+        if len(panels) > 1:
+            share_legend([ax for ax, _ in panels if ax.axison])
+
+    return _exhibit(f"learning-{cost}", study.metrics[0], {key: study.grid[key] for key in axes}, draw)
 
 
 def _phase_diagrams(study: Study, axes: list[str]) -> Iterator[Exhibit]:
@@ -161,7 +178,7 @@ def _verdict(study: Study) -> list[tuple[str, int]]:
     if means["method"].nunique() < 2 or study.measure("score").label == "score":
         return []
     means = means.assign(study=0, mean=means["mean"].map(lambda mean: float(f"{mean:.3g}")))
-    best = "max" if study.measure("score").kind == "share" else "min"
+    best = "max" if study.measure("score").higher_is_better else "min"
     wins = means["mean"] == means.groupby(["study", *study.grid])["mean"].transform(best)
     return list(
         wins.groupby(means["method"], sort=False).sum().sort_values(ascending=False, kind="stable").items()

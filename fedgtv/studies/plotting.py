@@ -12,6 +12,7 @@ from matplotlib.ticker import NullLocator
 
 from fedgtv.errors import InputError, some, unknown
 from fedgtv.report.drawing import (
+    COLOURS,
     PLAIN,
     NothingToPlot,
     colour,
@@ -22,7 +23,7 @@ from fedgtv.report.drawing import (
     tidy,
 )
 from fedgtv.report.wording import label, method_name, number
-from fedgtv.studies.measures import OPTION_NAMES
+from fedgtv.studies.measures import option_name
 from fedgtv.studies.study import Study
 
 MOST_TICKS = 10
@@ -36,7 +37,13 @@ def shown(key: str, value: Any) -> str:
 
 
 def axis_name(key: str) -> str:
-    return label(OPTION_NAMES.get(key) or key.removeprefix("data.").replace("_", " "))
+    return label(option_name(key))
+
+
+def method_look(study: Study, method: str) -> int:
+    """A method looks the same in every study, unless two in this one would then look alike."""
+    usual = [method_index(name) % len(COLOURS) for name in study.methods]
+    return method_index(method) if len(set(usual)) == len(usual) else study.methods.index(method)
 
 
 def setting(where: Where) -> str:
@@ -65,7 +72,7 @@ def curves(
     handles, labels, joined = [], [], numeric or against is not None
     for index, ((*fixed, measure), line) in enumerate(lines):
         line = line.sort_values("x")
-        look = method_index(fixed[0]) if varied == ["method"] and len(measures) == 1 else index
+        look = method_look(study, fixed[0]) if varied == ["method"] and len(measures) == 1 else index
         style: dict[str, Any] = {"color": colour(look), "marker": marker(look), "markersize": 4.5}
         if index:  # so that it still shows under an equal line
             style |= {"markersize": 6.5, "markerfacecolor": "none"}
@@ -101,7 +108,8 @@ def phase_diagram(study: Study, ax: Axes, measure: str, x: str, y: str, where: W
     kind, everywhere = study.measure(measure).kind, _rows(study, [measure], {})["mean"]
     low, high = (0, 1) if kind == "share" else (everywhere.min(), everywhere.max())
     norm = LogNorm(low, high) if kind == "size" and 0 < 10 * low <= high else Normalize(low, high)
-    image = ax.pcolormesh(squares, norm=norm, cmap="viridis_r" if kind == "size" else "viridis")
+    lower = kind == "size" or study.measure(measure).higher_is_better is False
+    image = ax.pcolormesh(squares, norm=norm, cmap="viridis_r" if lower else "viridis")
     for (row, column), mean in np.ndenumerate(squares if squares.size <= MOST_WRITTEN else np.empty((0, 0))):
         if np.isfinite(mean):
             ink = "black" if np.dot(image.cmap(norm(mean))[:3], (0.3, 0.6, 0.1)) > 0.5 else "white"
@@ -132,7 +140,9 @@ def mark_y(study: Study, ax: Axes, measures: Sequence[str], where: Where) -> Non
     elif kind == "size" and log_if_wide(ax.yaxis, means[means > 0], 5):
         ax.set_ylim(means[means > 0].min() / 1.8, means.max() * 1.8)
     else:
-        ends = rows[["low", "mean", "high"]].clip(means.min() / 2, means.max() * 2)
+        ends = rows[["low", "mean", "high"]].clip(
+            means.min() - abs(means.min()) / 2, means.max() + abs(means.max())
+        )
         low, high = ends.min(axis=None), ends.max(axis=None)
         margin = 0.05 * (high - low or high or 1)
         ax.set_ylim(low - margin, high + margin)

@@ -11,24 +11,47 @@ from scipy import stats
 from fedgtv.errors import unknown
 from fedgtv.report.pages import render
 from fedgtv.studies.cells import Outcome
-from fedgtv.studies.measures import MEASURES, Measure
+from fedgtv.studies.measures import Measure, study_measures
+from fedgtv.studies.significance import compare
+from fedgtv.studies.tables import PaperTable
 
 CONFIDENCE = 0.95
 UNFINISHED = Outcome(error="not run yet; resume the study")
 
 
 class Study:
-    """What `sweep` and `load_study` return."""
+    """What `sweep` and `load_study` return.
+
+    Attributes
+    ----------
+    table : DataFrame
+        A row for each point of the grid, seed and method.
+    curves : DataFrame
+        With `evaluate_every`, a row for each of those and each evaluated round.
+    grid, seeds, methods, metrics
+        What was run, and the names of the metrics.
+    """
 
     def __init__(self, description: Mapping[str, Any], title: str, outcomes: Mapping[int, Outcome]) -> None:
         self.title, self.scenario = title, description["scenario"]
         self.grid: dict[str, list[Any]] = description["grid"]
         self.seeds: list[int] = description["seeds"]
         self.methods: list[str] = description["methods"]
+        self.against: str = description.get("against") or self.methods[0]
+        self.figure_format: str = description.get("figures", "pdf")
         names = {outcome.score_name for outcome in outcomes.values() if outcome.score_name}
-        self._score_name = names.pop() if len(names) == 1 else "score"
-        self.table = self._tidy_table(outcomes)
-        """A row for each point of the grid, seed and method."""
+        directions = {name: up for at in sorted(outcomes) for name, up in outcomes[at].metrics.items()}
+        self.metrics = list(directions)
+        self._measures = study_measures(names.pop() if len(names) == 1 else "score", directions)
+        cells = [
+            (dict(zip([*self.grid, "seed"], values, strict=True)), outcomes.get(number, UNFINISHED))
+            for number, values in enumerate(product(*self.grid.values(), self.seeds))
+        ]
+        self.table = self._tidy_table(cells)
+        self.curves = pd.DataFrame(
+            [cell | record for cell, outcome in cells for record in outcome.curves]
+            or dict.fromkeys([*self.grid, "seed", "method", "round", "bytes"], ())
+        )
 
     @property
     def failures(self) -> pd.DataFrame:
@@ -37,30 +60,64 @@ class Study:
         return failed.drop_duplicates().reset_index(drop=True)
 
     def measure(self, name: str) -> Measure:
-        if name not in MEASURES:
-            raise unknown("measure", name, MEASURES)
-        label, kind, meaning = MEASURES[name]
-        if kind == "score":
-            kind = "share" if self._score_name.endswith("accuracy") else "size"
-        return Measure(label.format(score=self._score_name), kind, meaning)
+        if name not in self._measures:
+            raise unknown("measure", name, self._measures)
+        return self._measures[name]
 
     def summary(self, measure: str = "score") -> pd.DataFrame:
-        """For each point and method: the `mean` over `seeds`, and its 95% interval from `low` to `high`.
+        """A measure's mean over the seeds, with its 95% interval.
 
-        The interval is Student's. For errors, bounds and costs it is taken on the log of the mean (the delta
-        method), so that it stays positive; for shares it ends at 1.
+        Parameters
+        ----------
+        measure : str
+            A column of `table`.
+
+        Returns
+        -------
+        DataFrame
+            For each point and method: `mean`, `low`, `high` and the number of `seeds`.
         """
         kind = self.measure(measure).kind
         values = self.table.astype({measure: float}).groupby([*self.grid, "method"], sort=False)[measure]
         mean, count = values.mean(), values.count()
-        half = stats.t.ppf((1 + CONFIDENCE) / 2, count - 1) * values.sem()
-        low, high = mean - half, mean + half
-        if kind == "size":
-            factor = np.exp((half / mean).mask(half == 0, 0))
-            low, high = mean / factor, mean * factor
-        elif kind == "share":
-            low, high = low.clip(lower=mean.clip(upper=0)), high.clip(upper=1)
+        low, high = interval(mean, values.sem(), count, kind)
         return pd.DataFrame({"mean": mean, "low": low, "high": high, "seeds": count}).reset_index()
+
+    def compare(self, measure: str = "score", against: str | None = None) -> pd.DataFrame:
+        """Test every method against one, at each point of the grid.
+
+        Parameters
+        ----------
+        measure : str
+            A column of `table`.
+        against : str, optional
+            One of `methods`. By default the study's `against`, or else its first method.
+
+        Returns
+        -------
+        DataFrame
+            For each point and method: the `mean`, `std` and number of `seeds`, the mean `difference` from
+            `against`, the two-sided `p` of a t-test paired by seed, and `p_holm`, which is corrected for all
+            the tests in this frame.
+        """
+        self.measure(measure)
+        if (against := against or self.against) not in self.methods:
+            raise unknown("method", against, self.methods)
+        return compare(self.table, list(self.grid), measure, against)
+
+    def to_markdown(self, measure: str = "score", against: str | None = None) -> str:
+        """`compare` as a Markdown table with a caption."""
+        return self._paper_table(measure, against).markdown()
+
+    def to_latex(self, measure: str = "score", against: str | None = None) -> str:
+        """`compare` as a LaTeX `table` with a caption. It needs no package."""
+        return self._paper_table(measure, against).latex()
+
+    def _paper_table(self, measure: str, against: str | None) -> PaperTable:
+        rows, axes = self.compare(measure, against), [key for key in self.grid if len(self.grid[key]) > 1]
+        return PaperTable(
+            rows, axes, self.measure(measure), against or self.against, self.title, len(self.seeds)
+        )
 
     def __repr__(self) -> str:
         cells = len(self.table) // len(self.methods)
@@ -75,21 +132,26 @@ class Study:
         means = self.table.groupby([*self.grid, "method"], sort=False)[headlines].mean().astype(float)
         return means.dropna(axis=1, how="all").reset_index()
 
-    def _tidy_table(self, outcomes: Mapping[int, Outcome]) -> pd.DataFrame:
-        rows = []
-        for number, values in enumerate(product(*self.grid.values(), self.seeds)):
-            cell, outcome = (
-                dict(zip([*self.grid, "seed"], values, strict=True)),
-                outcomes.get(number, UNFINISHED),
-            )
-            for method in self.methods:
-                figures = {name: outcome.figures.get(method, {}).get(name, np.nan) for name in MEASURES}
-                rows.append(
-                    cell
-                    | {"method": method}
-                    | figures
-                    | {"error": outcome.error, "warnings": outcome.warnings}
-                )
+    def _tidy_table(self, cells: list[tuple[dict[str, Any], Outcome]]) -> pd.DataFrame:
+        rows = [
+            cell
+            | {"method": method}
+            | {name: outcome.figures.get(method, {}).get(name, np.nan) for name in self._measures}
+            | {"error": outcome.error, "warnings": outcome.warnings}
+            for cell, outcome in cells
+            for method in self.methods
+        ]
         return pd.DataFrame(rows).astype(
             dict.fromkeys(("clusters_found", "converged", "rounds", "bytes"), "Int64")
         )
+
+
+def interval(mean: pd.Series, error: pd.Series, count: pd.Series, kind: str) -> tuple[pd.Series, pd.Series]:
+    """Student's interval. For a "size" it is taken on the log of the mean, so that it stays positive."""
+    half = stats.t.ppf((1 + CONFIDENCE) / 2, count - 1) * error
+    if kind == "size":
+        factor = np.exp((half / mean).mask(half == 0, 0))
+        return mean / factor, mean * factor
+    if kind == "share":
+        return (mean - half).clip(lower=mean.clip(upper=0)), (mean + half).clip(upper=1)
+    return mean - half, mean + half

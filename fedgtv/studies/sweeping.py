@@ -17,6 +17,7 @@ from fedgtv.errors import FedGTVWarning, InputError
 from fedgtv.studies.cells import Outcome, reason, try_out
 from fedgtv.studies.design import Design, labels
 from fedgtv.studies.folder import claim, refuse_occupied, write_cell, write_study
+from fedgtv.studies.ray_workers import check_ray, run_cells_on_ray
 from fedgtv.studies.study import Study
 from fedgtv.studies.workers import run_cells
 from fedgtv.support import checks
@@ -27,6 +28,7 @@ def sweep(
     *,
     out: str | PathLike[str] | None = None,
     workers: int | None = None,
+    ray: bool | str = False,
     resume: bool = False,
     progress: bool = False,
     changes: Sequence[str] = (),
@@ -34,31 +36,62 @@ def sweep(
 ) -> Study:
     """Run a scenario at every point of a grid, with every seed, and score every method.
 
-    file: a study file. `keys` take the place of its keys, or of the whole file:
-        data: a generator's name, a table of settings, a function that returns `FederatedData`, or the data.
-        grid: lists of values by dotted option, as {"alpha": [0.1, 1], "data.noise": [0, 0.5]}.
-        seeds: a count or a list. Each seeds both the data and the run.
-        methods: "gtvmin" and names of baselines. title: for the report. And any option of `simulate`.
-    changes: texts such as "data.noise=0.5", which change one setting of the scenario.
-    out: a folder for the finished cells, the table, the figures and the report; `resume` goes on from it.
-    workers: processes, by default one per core. With 1, everything runs in this process.
+    Parameters
+    ----------
+    file : path, optional
+        A study file. `keys` take the place of its keys, or of the whole file.
+    out : path, optional
+        A folder for the finished cells, the tables, the figures and the report.
+    workers : int, optional
+        How many cells run at once; by default one per core. With 1 and no Ray, they run in this process.
+    ray : bool or str
+        Run the cells as Ray tasks: on the cluster at this address or, with True, on the one that this
+        process has joined, the one in `RAY_ADDRESS`, or else a new local one.
+    resume : bool
+        Run only the cells that `out` lacks, or that failed.
+    progress : bool
+        Show a progress bar on a terminal.
+    changes : list of str
+        Texts such as "data.noise=0.5", which change one setting of the scenario.
+    **keys
+        Any option of `simulate`, and these:
+
+        - `data`: a generator's name, a table of settings, `FederatedData` or a function that returns it.
+        - `grid`: lists of values by dotted option, as {"alpha": [0.1, 1], "data.noise": [0, 0.5]}.
+        - `seeds`: a count or a list. Each seeds both the data and the run.
+        - `methods`: names, tables of settings, objects or "module:attribute" texts.
+        - `against`: the method that the tables test the others against; by default the first.
+        - `title`, and `figures`: "pdf" or "svg".
+
+    Returns
+    -------
+    Study
+
+    Examples
+    --------
+    >>> data = {"name": "clustered_regression", "n_clients": 12, "n_features": 3}
+    >>> study = sweep(data=data, methods=["local", "global"], seeds=2, workers=1)
+    >>> study.table.shape[0]
+    4
     """
     if not isinstance(file, str | PathLike | None):
         raise InputError(f"sweep takes a study file first, not a {type(file).__name__}; pass data as data=")
     if resume and out is None:
         raise InputError("resume needs `out`, the folder to resume from")
-    workers = cpu_count() if workers is None else checks.whole("workers", workers)
+    workers = None if workers is None else checks.whole("workers", workers)
+    check_ray(ray)
     table, beside = ({}, Path.cwd()) if file is None else (read_toml(Path(file)), Path(file).parent)
     design, folder = Design.of(table | keys, beside, changes), None if out is None else Path(out)
     if folder:
         refuse_occupied(folder, resume)
-    identity = design.describe() | {"data": _check(design)}
+    fingerprints = _check(design)
+    identity = design.presentation | design.describe() | {"data": [] if design.private else fingerprints}
     held: AbstractContextManager[dict[int, Outcome]] = (
-        claim(folder, identity, design.title, resume) if folder else nullcontext({})
+        claim(folder, identity, resume) if folder else nullcontext({})
     )
     with held as outcomes:
-        _fill(outcomes, design, workers, folder, progress)
-        study = Study(identity, design.title, outcomes)
+        _fill(outcomes, design, workers, ray, folder, progress)
+        study = Study(identity, identity["title"], outcomes)
         if folder:
             write_study(folder, study)
     if len(failed := study.failures):
@@ -95,18 +128,28 @@ def _check(design: Design) -> list[str]:
 
 
 def _fill(
-    outcomes: dict[int, Outcome], design: Design, workers: int, folder: Path | None, shown: bool
+    outcomes: dict[int, Outcome],
+    design: Design,
+    workers: int | None,
+    ray: bool | str,
+    folder: Path | None,
+    shown: bool,
 ) -> None:
     """Run the cells that have no outcome yet."""
     cells = list(product(design.points(), design.seeds))
     missing = [number for number in range(len(cells)) if number not in outcomes]
     scenarios = ((number, design.scenario(*cells[number])) for number in missing)
+    running = (
+        run_cells_on_ray(scenarios, None if ray is True else ray, workers)
+        if ray and missing
+        else run_cells(scenarios, min(workers or cpu_count(), len(missing)))
+    )
     console, columns = Console(stderr=True), (*Progress.get_default_columns(), MofNCompleteColumn())
     with (
         Progress(
             *columns, console=console, transient=True, disable=not (shown and console.is_interactive)
         ) as bar,
-        closing(run_cells(scenarios, min(workers, len(missing)))) as finished,
+        closing(running) as finished,
     ):
         task, failed = bar.add_task("cells", total=len(cells), completed=len(outcomes)), 0
         for number, outcome in finished:
