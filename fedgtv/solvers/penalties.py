@@ -57,7 +57,7 @@ class L1(Penalty):
 
 
 def is_squared(penalty: Any) -> bool:
-    """Whether solvers may use the squared penalty's formulas. A subclass that changes it is solved as itself."""
+    """Whether the squared penalty's formulas hold. A subclass that changes it is solved as itself."""
     return all(
         getattr(getattr(penalty, method), "__func__", None) is getattr(Squared, method)
         for method in ("value", "dual_prox")

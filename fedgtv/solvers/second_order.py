@@ -13,7 +13,7 @@ MOST_PROBES = 256  # past this many parameters, one gradient measures several of
 
 
 def has_hessians(losses: Any) -> bool:
-    """Whether the losses have `hessian_product`, `summed_curvatures` and a `curvature` that takes a metric."""
+    """Whether the losses have `hessian_product`, `summed_curvatures` and `curvature` in a metric."""
     return getattr(losses, "summed_curvatures", None) is not None
 
 
