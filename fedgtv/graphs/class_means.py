@@ -5,16 +5,17 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from fedgtv.arrays import Array
+from fedgtv.arrays import Array, keyed_uniform
+from fedgtv.data.rows import Rows
 from fedgtv.errors import InputError
 from fedgtv.graphs.base import Representation
-from fedgtv.graphs.representations import LENGTH, flat_features, sketch
+from fedgtv.graphs.representations import LENGTH, sketch
 from fedgtv.models.base import Learner, Losses, Schema
 from fedgtv.support import checks
 
 ALL_CLASSES, SHORTEST = 4096, 16  # with many classes, each mean is shortened so that all fit in 4096 numbers
 LANDMARKS = 400  # past this many clients, each is compared only with these
-CHUNK = 4096
+CLIENTS_AT_ONCE, ROWS_AT_ONCE = 4096, 1024
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class ClassMeans(Representation):
             )
         rows, n_classes = losses.shard.rows, schema.n_classes
         length = min(self.length, max(SHORTEST, ALL_CLASSES // n_classes))
-        X = sketch(flat_features(rows), length, schema.seed).astype(float)
+        X = _short_rows(rows, getattr(learner, "takes_tokens", False), length, schema.seed)
         cells, n_cells = rows.owner * n_classes + rows.y.astype(int), rows.n_clients * n_classes
         counts = np.bincount(cells, minlength=n_cells)
         means = (
@@ -59,6 +60,21 @@ class ClassMeans(Representation):
 
     def points(self, released: Array, schema: Schema) -> Array:
         return ClassSummaries.of(released, schema.n_classes).points(schema.seed)
+
+
+def _short_rows(rows: Rows, tokens: bool, length: int, seed: int) -> Array:
+    """(rows, at most length). Token ids have no order, so they are counted in random buckets."""
+    parts = []
+    for first in range(0, max(len(rows.y), 1), ROWS_AT_ONCE):  # a lazy dataset is never read whole
+        part = slice(first, first + ROWS_AT_ONCE)
+        X = Rows(rows.X[part], rows.y[part], rows.counts).flat
+        if tokens:
+            buckets = (length * keyed_uniform(seed, "token", X.astype(np.int64))).astype(int)
+            cells = np.arange(len(X))[:, None] * length + buckets
+            # Presence and not counts, or padding would drown every other token.
+            X = np.bincount(cells.ravel(), minlength=len(X) * length).reshape(len(X), length) > 0
+        parts.append(sketch(X, length, seed).astype(float))
+    return np.vstack(parts)
 
 
 @dataclass(frozen=True)
@@ -76,15 +92,12 @@ class ClassSummaries:
     @classmethod
     def of(cls, released: Array, n_classes: int) -> "ClassSummaries":
         cells = released.reshape(len(released), n_classes, -1)
-        counts, scatter, means = cells[..., 0], cells[..., 1], cells[..., 2:]
+        counts, scatter, means = cells[..., 0], cells[..., 1], cells[..., 2:].copy()
         freedom = np.maximum(counts - 1, 0)
         held = counts > 0
         # Centred means keep their precision in the inner products below.
-        centres = [
-            np.median(means[held[:, c], c], axis=0) if held[:, c].any() else 0 for c in range(n_classes)
-        ]
-        means = means - np.array(np.broadcast_arrays(means[0, 0], *centres)[1:])
-        means[~held] = 0
+        for c in np.flatnonzero(held.any(axis=0)):
+            means[held[:, c], c] -= np.median(means[held[:, c], c], axis=0)
         if scatter.any():
             # A client in other units must not set everybody's noise, so its scatter is capped.
             scatter = np.minimum(
@@ -141,6 +154,6 @@ class ClassSummaries:
         kept = values >= min(max(-values[0], 1e-9 * values[-1]), values[-1])
         projection = vectors[:, kept] / np.sqrt(np.maximum(values[kept], 1e-300))
         points = np.zeros((len(self.counts), kept.sum()))
-        for part in np.array_split(holders, 1 + len(holders) // CHUNK):
+        for part in np.array_split(holders, 1 + len(holders) // CLIENTS_AT_ONCE):
             points[part] = (centre - distances(*self.take(part).compare(landmarks))) / 2 @ projection
         return points

@@ -49,7 +49,8 @@ def clients_of(data: FederatedData, representation: str = "gradient") -> Clients
     )
 
     def represent(spec: Any = representation) -> Array:
-        return as_representation(spec).compute(losses, learner, schema)
+        chosen = as_representation(spec)
+        return chosen.points(chosen.compute(losses, learner, schema), schema)
 
     return Clients(data.client_ids, data.counts, data.attributes, data.true_clusters, schema, 0, represent)
 
@@ -110,6 +111,8 @@ def rejections(n_rows: int, size_skew: float, seeds: int) -> dict[str, Any]:
 
 def wrong_edges(title: str, datasets: list[FederatedData]) -> dict[str, Any]:
     cases = {name: (name, "knn") for name in ("gradient", "local_fit", "moments", "kernel_mean")}
+    if datasets[0].task == "classification":
+        cases["class_means"] = "class_means", "knn"
     cases["divergence, mmd"] = "gradient", RULES["divergence, mmd"]
     if datasets[0].train.X.shape[1] < MOST_COLUMNS:
         cases["divergence, kl"] = "gradient", RULES["divergence, kl"]
@@ -137,6 +140,10 @@ def main() -> None:
         clustered_regression(200, 4, N_FEATURES, 100, size_skew=1, seed=seed) for seed in seeds
     ]
     datasets["Rotated digits, 24 rows"] = [rotated_digits(seed=seed) for seed in seeds]
+    for dirichlet in (1, 0.3):
+        datasets[f"Rotated digits, Dirichlet {dirichlet}"] = [
+            rotated_digits(label_skew=1 / dirichlet, seed=seed) for seed in seeds
+        ]
     print_table([wrong_edges(*item) for item in datasets.items()])
     sizes = [(4, 0), (8, 0), (20, 0), (100, 0), (20, 1)]
     print_table([rejections(n_rows, skew, options.seeds) for n_rows, skew in sizes])

@@ -21,7 +21,8 @@ def clients_of():
         losses = learner.losses(Shard(data.encode(encoding)[0], np.ones(n), np.arange(n), data.client_ids))
 
         def represent(spec=representation):
-            return as_representation(spec).compute(losses, learner, schema)
+            chosen = as_representation(spec)
+            return chosen.points(chosen.compute(losses, learner, schema), schema)
 
         return Clients(
             data.client_ids, data.counts, data.attributes, data.true_clusters, schema, seed, represent

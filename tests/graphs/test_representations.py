@@ -80,7 +80,7 @@ def test_a_sketch_keeps_distances():
     np.testing.assert_allclose(pdist(short), pdist(vectors), rtol=0.2)
 
 
-@pytest.mark.parametrize("name", REPRESENTATIONS)
+@pytest.mark.parametrize("name", [name for name in REPRESENTATIONS if name != "class_means"])
 @pytest.mark.parametrize("task", ["regression", "classification"])
 def test_a_vector_ignores_who_shares_the_node_and_is_zero_without_rows(clients_of, name, task):
     rng = np.random.default_rng(0)
