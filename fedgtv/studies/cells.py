@@ -8,6 +8,7 @@ from inspect import signature
 from numbers import Real
 from typing import Any
 
+import numpy as np
 from threadpoolctl import threadpool_limits
 
 from fedgtv.api.pipeline import coordinate
@@ -110,6 +111,8 @@ def _our_figures(summary: dict[str, Any]) -> dict[str, Any]:
         proven = all(one["applies"] for one in certificates)
         for key in ("boundary", "deviation", *("sharp_bound", "bound") * proven):
             figures[key] = sum(one[key] for one in certificates)
+        for key in ("gradient_bound", "least_bound"):
+            figures[key] = sum(one.get(key, np.nan) for one in certificates)
         figures["lambda2"] = min(one["lambda2"] for one in certificates)
     return figures
 

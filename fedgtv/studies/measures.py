@@ -49,9 +49,11 @@ MEASURES = {
         "observed deviation",
         "size",
         "The squared distance of the models from their cluster's mean, summed over all clusters. The GTVMin "
-        "theorem keeps it below both bounds. A bound has a gap where it is infinite or does not apply.",
+        "theorem keeps it below the bounds. A bound has a gap where it is infinite or does not apply.",
     ),
     "sharp_bound": Measure("sharp bound", "size"),
+    "gradient_bound": Measure("gradient bound", "size"),
+    "least_bound": Measure("least bound", "size"),
     "bound": Measure("published bound", "size"),
     "rounds": Measure("rounds", "size", "Exchanges of messages, tuning and graph learning included."),
     "bytes": Measure("bytes sent", "size", "The clients' traffic, tuning and graph learning included."),

@@ -24,7 +24,7 @@ SECTIONS = {
     "How good are the models?": [["score"], ["worst_decile"], ["parameter_error"]],
     "Are the true clusters found?": [["ari", "plain_ari"]],
     "Are the clusters fair?": [["min_balance", "plain_min_balance"]],
-    "What does the theory guarantee?": [["deviation", "sharp_bound", "bound"]],
+    "What does the theory guarantee?": [["deviation", "gradient_bound", "sharp_bound", "bound"]],
     "What does it cost?": [["rounds"], ["bytes"]],
 }
 MOST_LINES = 6

@@ -19,6 +19,8 @@ from fedgtv.errors import InputError, RunError
 from fedgtv.studies.cells import Outcome, reason, run_cell
 from fedgtv.studies.workers import ONE_THREAD
 
+# A local cluster stays on loopback, and leaves a GPU visible to the cells.
+LOCAL = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 RETRIES = 3  # after which the cell itself is taken to kill its workers
 
 
@@ -87,7 +89,7 @@ def _connected(address: str | None, workers: int | None) -> Iterator[Any]:
             for_workers = ONE_THREAD | {"HOME": str(Path.home()), "PYTHONPATH": os.pathsep.join(sys.path)}
             # Ray reads the variable when it is imported, which may have happened already.
             stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
-            with patch.dict(os.environ, HOME=str(home), RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"):
+            with patch.dict(os.environ, LOCAL, HOME=str(home)):
                 environment = {"env_vars": for_workers}
                 ray.init("local", num_cpus=workers, include_dashboard=False, runtime_env=environment, **quiet)
         else:
