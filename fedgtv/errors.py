@@ -14,6 +14,10 @@ class RunError(RuntimeError):
     """A run that started and could not go on."""
 
 
+class Divergence(RunError):
+    """Training ran away. Tuning takes it for a bad setting, and goes on."""
+
+
 class FedGTVWarning(UserWarning):
     """Something about the input or the result that the user should know."""
 

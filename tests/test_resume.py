@@ -19,7 +19,7 @@ from fedgtv.api.simulation import run_scenario
 from fedgtv.cli import main
 from fedgtv.config.scenario import Scenario
 from fedgtv.datasets import clustered_regression
-from fedgtv.federation.history import Ledger
+from fedgtv.federation.history import History
 from fedgtv.models import MLP, Sklearn
 
 SETTINGS = {"n_clients": 16, "n_clusters": 2, "n_features": 4, "n_rows": 6, "n_groups": 2}
@@ -52,14 +52,14 @@ def trips(monkeypatch):
     class Trips(list):
         then = {}  # noqa: RUF012
 
-    made, record = Trips(), Ledger.record
+    made, record = Trips(), History.record
 
-    def recording(ledger, *figures, **more):
-        record(ledger, *figures, **more)
-        made.append(ledger.phase)
+    def recording(history, *figures, **more):
+        record(history, *figures, **more)
+        made.append(history.phase)
         made.then.pop(len(made), lambda: None)()
 
-    monkeypatch.setattr(Ledger, "record", recording)
+    monkeypatch.setattr(History, "record", recording)
     return made
 
 

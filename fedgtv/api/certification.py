@@ -14,9 +14,8 @@ from fedgtv.data.ids import check_distinct, id_texts
 from fedgtv.errors import InputError, some, unknown
 from fedgtv.evaluation.certificates import Certifier
 from fedgtv.evaluation.theory import Certificate
-from fedgtv.federation.clients import Trainer
 from fedgtv.federation.coordinator import Federation
-from fedgtv.federation.rounds import Models
+from fedgtv.federation.setup import set_up
 from fedgtv.results.run import Run
 
 SHAPE = ("task", "n_classes", "feature_shape")
@@ -33,20 +32,23 @@ def certify(
     if not isinstance(run, Run):
         raise InputError(f"run must be what simulate or load_run returns, not a {type(run).__name__}")
     results, positions = run._results, _positions(run, members)
+    if run.alpha is None:
+        raise InputError(f"the bound is about GTVMin, and this run's method is {run.summary['method']!r}")
     if np.isnan(results.arrays["local_losses"]).all():
         raise InputError("a run with privacy or with lying clients has no certificate: it needs exact losses")
-    models = Models(results.arrays["parameters"], results.arrays["private"])
-    point = _center(center, models.shared[positions])
+    parameters = results.arrays["parameters"]
+    point = _center(center, parameters[positions])
 
     def job(federation: Federation) -> Certificate:
         _check_clients(data, run)
-        trainer = Trainer.set_up(federation, plan)
-        if any(getattr(trainer.schema, name) != getattr(results.schema, name) for name in SHAPE):
+        clients = set_up(federation, plan)
+        if any(getattr(clients.schema, name) != getattr(results.schema, name) for name in SHAPE):
             raise _other_data("their features or classes differ")
         if run.summary["ridge"] is not None:  # validation may have chosen another than the model's
-            trainer = trainer.with_ridge(run.summary["ridge"])
+            clients = clients.with_ridge(run.summary["ridge"])
         federation.lost = np.flatnonzero(id_texts(run.client_ids).isin(id_texts(run.summary["lost_clients"])))
-        certifier = Certifier(trainer, results.graph, run.alpha, run.summary["penalty"], models)
+        models = clients.load(parameters, results.arrays["private"])
+        certifier = Certifier(clients, results.graph, run.alpha, run.summary["penalty"], models, parameters)
         _check_losses(certifier, results.arrays["local_losses"])
         return certifier.of_sets([positions], point[None])[0]
 
@@ -95,8 +97,8 @@ def _check_clients(data: FederatedData, run: Run) -> None:
 
 def _check_losses(certifier: Certifier, recorded: Array) -> None:
     """Losses tell what a digest of the data cannot: they hold on every runtime, and cover the model too."""
-    federation = certifier.trainer.federation
-    tolerance = np.sqrt(np.finfo(certifier.trainer.learner.initial().dtype).eps)
+    federation = certifier.clients.federation
+    tolerance = np.sqrt(np.finfo(certifier.clients.learner.initial().dtype).eps)
     same = np.isclose(
         certifier.losses, recorded, tolerance, tolerance * (np.abs(recorded).mean() + tolerance)
     )

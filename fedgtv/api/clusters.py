@@ -1,6 +1,6 @@
 """The run's clusters: fair beside plain ones, each with a model trained through the federation."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -9,12 +9,12 @@ import pandas as pd
 from fedgtv.arrays import Array
 from fedgtv.clustering import metrics
 from fedgtv.clustering.clients import cluster_clients
-from fedgtv.evaluation.limits import effort_of
+from fedgtv.evaluation.limits import limits_of
 from fedgtv.evaluation.scoring import client_scores, judged_rows, recovery
-from fedgtv.federation.clients import Trainer
-from fedgtv.federation.history import Tree
-from fedgtv.federation.pooling import pool
-from fedgtv.federation.rounds import Models
+from fedgtv.federation.clients import Clients, Scores
+from fedgtv.federation.handles import Models
+from fedgtv.methods.base import Fit
+from fedgtv.methods.pooling import label_means, pool, without_excluded
 
 
 @dataclass(frozen=True)
@@ -27,22 +27,25 @@ class Clusters:
     notes: list[str] = field(default_factory=list)
 
 
-def find_clusters(trainer: Trainer, models: Models, validated_count: int | None) -> Clusters:
-    plan, groups = trainer.plan, trainer.federation.roster.groups
-    count = plan.n_clusters
-    if count is None:
+def find_clusters(clients: Clients, fit: Fit, parameters: Array) -> Clusters:
+    """A method's own clusters are the plain ones, unless the options ask for a clustering of another kind."""
+    plan, groups, options = clients.plan, clients.roster.groups, clients.plan.options
+    if (count := plan.n_clusters) is None:
         return Clusters()
-    trainer.ledger.phase = "clustering"
-    notes = []
-    if count == "auto":
-        # Groups can split a cluster into several plain ones, which validation counts apart.
-        count = validated_count if validated_count and (validated_count == 1 or groups is None) else "auto"
-    embedding = models.shared if plan.options.embedding == "parameters" else trainer.represent()
-    found = cluster_clients(embedding, groups, count, estimator=plan.clustering, seed=trainer.schema.seed)
+    clients.history.phase = "clustering"
+    parameters, notes = without_excluded(clients, parameters), []
+    own = None if fit.clusters is None else np.unique(fit.clusters, return_inverse=True)[1]
+    own_count = fit.n_clusters if own is None else int(own.max()) + 1
+    if count == "auto" and own_count and (own_count == 1 or groups is None):
+        count = own_count  # groups can split a cluster into several plain ones, which a method counts apart
+    embedding = parameters if options.embedding == "parameters" else clients.represent()
+    found = cluster_clients(embedding, groups, count, estimator=plan.clustering, seed=clients.schema.seed)
+    if own is not None and own_count == found.n_clusters and not plan.clustering and embedding is parameters:
+        found = replace(found, plain_labels=own, labels=own if groups is None else found.labels)
     if plan.n_clusters == "auto":
-        reason = "from the eigengap" if count == "auto" else "as many as validation tells apart"
+        reason = "from the eigengap" if count == "auto" else "as many as the method told apart"
         notes.append(f"Chose {found.n_clusters} cluster{'s' * (found.n_clusters > 1)}, {reason}.")
-    centres, fair = _with_models(trainer, models, found.labels)
+    centres, fair = _with_models(clients, fit.models, parameters, found.labels)
     record: dict[str, Any] = {
         "count": found.n_clusters,
         "fair": fair if groups is not None else None,
@@ -51,7 +54,7 @@ def find_clusters(trainer: Trainer, models: Models, validated_count: int | None)
     if groups is not None:
         record["population_balance"] = metrics.population_balance(groups)
         if recovery(found.plain_labels, found.labels)["ari"] < 1:
-            record["plain"] = _with_models(trainer, models, found.plain_labels)[1]
+            record["plain"] = _with_models(clients, fit.models, parameters, found.plain_labels)[1]
     return Clusters(
         record,
         {"cluster": found.labels, "plain_cluster": found.plain_labels},
@@ -60,25 +63,30 @@ def find_clusters(trainer: Trainer, models: Models, validated_count: int | None)
     )
 
 
-def _with_models(trainer: Trainer, models: Models, labels: Array) -> tuple[Array, dict[str, Any]]:
+def _with_models(
+    clients: Clients, models: Models, parameters: Array, labels: Array
+) -> tuple[Array, dict[str, Any]]:
     """A model for each cluster, and the figures of the clustering when every client uses its cluster's."""
 
-    def train() -> Tree:
-        effort = effort_of(trainer)
-        rounds = None if trainer.learner.convex else effort.rounds
-        centres, pooled = pool(
-            trainer, labels, models, tol=max(trainer.plan.options.tol, 1e-4), rounds=rounds
-        )
-        return {"centres": centres, "private": pooled.private}
+    def train() -> dict[str, Any]:
+        pooled, centres = clients.copy(models), label_means(parameters, labels, clients.counts)
+        if clients.plan.privacy:  # the members' mean costs no further privacy
+            clients.assign(pooled, centres, labels)
+        else:
+            rounds = None if clients.learner.convex else limits_of(clients).rounds
+            centres = pool(
+                clients, pooled, labels, centres, tol=max(clients.plan.options.tol, 1e-4), rounds=rounds
+            )
+        return {"centres": centres, "scores": vars(clients.evaluate(pooled, judged_rows(clients)))}
 
-    roster, trained = trainer.federation.roster, trainer.ledger.stage("cluster models", train)
-    scores = trainer.evaluate(Models(trained["centres"][labels], trained["private"]), judged_rows(trainer))
-    per_client = np.nan_to_num(client_scores(trainer, scores))
+    roster, trained = clients.roster, clients.checkpointed("cluster models", train)
+    scores = Scores(**trained["scores"])
+    per_client = np.nan_to_num(client_scores(clients, scores))
     record = {
         "sizes": np.bincount(labels).tolist(),
         "score": scores.mean(per_client),
         "loss": scores.mean(scores.loss),
-        **recovery(labels, roster.true_clusters, trainer.honest),
+        **recovery(labels, roster.true_clusters, clients.scored),
     }
     if roster.groups is not None:
         codes, names = pd.factorize(roster.groups, sort=True)

@@ -14,7 +14,8 @@ from fedgtv.arrays import Array
 from fedgtv.config.options import Options, Plan
 from fedgtv.data import FederatedData, Rows
 from fedgtv.errors import FedGTVWarning, InputError
-from fedgtv.federation.clients import Trainer
+from fedgtv.federation.clients import Clients
+from fedgtv.federation.setup import set_up
 from fedgtv.models.base import Learner, Losses, Shard
 from fedgtv.models.numpy_model import NumpyModel
 from fedgtv.results.run import load_run
@@ -31,18 +32,18 @@ def check_model(model: Any, data: FederatedData) -> list[str]:
     exception in the model's own code passes through.
     """
     plan = Plan(Options(model=model))
-    trainer = in_process(data, plan, lambda federation: Trainer.set_up(federation, plan))
+    clients = in_process(data, plan, lambda federation: set_up(federation, plan))
     positions = np.flatnonzero(data.counts)[:CLIENTS]
     sample = data.take(positions)
-    rows = sample.encode(trainer.encoding)[0]
+    rows = sample.encode(clients.encoding)[0]
     shard = Shard(rows.where(rows.rank < ROWS), np.ones(len(positions)), positions, sample.client_ids)
-    probe = Probe(trainer.learner, trainer.learner.losses(shard), np.random.default_rng(0))
+    probe = Probe(clients.learner, clients.learner.losses(shard), np.random.default_rng(0))
     passed = [probe.shapes()]
-    if "gradient" in trainer.learner.offers:
+    if "gradient" in clients.learner.offers:
         passed.append(probe.gradient())
-    if isinstance(trainer.model, NumpyModel):
-        passed += probe.optional_methods(trainer.model)
-    return [*passed, _save_and_load(trainer, data, positions, shard.rows)]
+    if isinstance(clients.model, NumpyModel):
+        passed += probe.optional_methods(clients.model)
+    return [*passed, _save_and_load(clients, data, positions, shard.rows)]
 
 
 @dataclass
@@ -148,15 +149,15 @@ def _disagreement(
     return None if agrees.all() else found[1]
 
 
-def _save_and_load(trainer: Trainer, data: FederatedData, positions: Array, rows: Rows) -> str:
+def _save_and_load(clients: Clients, data: FederatedData, positions: Array, rows: Rows) -> str:
     path = sparse.eye_array(data.n_clients, k=1) if data.n_clients > 1 else sparse.csr_array((1, 1))
     with TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore", FedGTVWarning)
         run = simulate(
-            data, model=trainer.model, graph=path + path.T, alpha=0.1, max_rounds=2, n_clusters=None
+            data, model=clients.model, graph=path + path.T, alpha=0.1, max_rounds=2, n_clusters=None
         )
         run.save(folder)
-        loaded = load_run(folder, model=trainer.model)
+        loaded = load_run(folder, model=clients.model)
     for at, position in enumerate(positions):
         client, X = data.client_ids[position], rows.of(at)[0]
         models = run._predictor(client), loaded._predictor(client)

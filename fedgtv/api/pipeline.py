@@ -1,76 +1,141 @@
 """A run from end to end, as the coordinator sees it."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from fedgtv.api.clusters import find_clusters
-from fedgtv.api.summary import summarise
+from fedgtv.api.summary import setting_notes, summarise
 from fedgtv.clustering.groups import encode_groups
 from fedgtv.clustering.limits import require_dimensions
 from fedgtv.config.options import Plan
 from fedgtv.evaluation.certificates import Certifier
-from fedgtv.evaluation.results import Results
+from fedgtv.evaluation.curves import curve_table
+from fedgtv.evaluation.results import Results, Trained
 from fedgtv.evaluation.scoring import score_fit
-from fedgtv.federation.clients import Trainer
+from fedgtv.federation.clients import Clients
 from fedgtv.federation.coordinator import Federation
-from fedgtv.federation.privacy.clients import PrivateTrainer
-from fedgtv.federation.rounds import Solution
-from fedgtv.methods import choose_baselines, train_baseline
-from fedgtv.methods.gtvmin.screening import set_aside
-from fedgtv.methods.gtvmin.selection import Selection, select
+from fedgtv.federation.scope import Scope
+from fedgtv.federation.setup import set_up
+from fedgtv.methods.base import Fit, Method
+from fedgtv.methods.choice import choose_methods
+from fedgtv.methods.fitting import train
+from fedgtv.models.base import Model
+
+Outcome = dict[str, Any]
+"""One finished method as plain data, so that a checkpoint can hold it."""
 
 
-def coordinate(federation: Federation, plan: Plan) -> Results:
-    roster, ledger = federation.roster, federation.ledger
+def coordinate(federation: Federation, plan: Plan) -> tuple[Results, Model]:
+    """The results, and the model as the main method trained it."""
+    roster, options = federation.roster, plan.options
     if isinstance(plan.n_clusters, int):
         n = len(roster.ids)
         require_dimensions(plan.n_clusters, n, len(encode_groups(roster.groups, n).names))
-    untuned = (PrivateTrainer if plan.privacy else Trainer).set_up(federation, plan)
-    baselines = choose_baselines(plan.options.baselines, untuned)
+    clients = set_up(federation, plan)
+    methods, outcomes = choose_methods(clients), dict[str, Outcome]()
+    notes = setting_notes(clients, methods)
+    for place, (name, method) in enumerate(methods.items(), 1):
+        clients.shared.memo, clients.shared.latest = {}, None
+        clients.place_for(None)
+        work = partial(_baseline if outcomes else _main, clients, name, method)
+        stage = f"method-{options.max_rounds}-{options.tol}"
+        outcomes[name] = work() if place == len(methods) else clients.checkpointed(stage, work)
 
-    selection = select(untuned)
-    trainer = untuned if selection.ridge is None else untuned.with_ridge(selection.ridge)
-    solution = _solve(trainer, selection)
-    models, summary = solution.models, summarise(trainer, selection, solution)
-    cost = {"rounds": summary["total_rounds"], "bytes": ledger.bytes_between(0, summary["total_rounds"])}
-
-    clusters = find_clusters(*set_aside(trainer, models, selection.graph), selection.n_clusters)
-    labels = clusters.columns.get("cluster")
+    (name, main), *others = outcomes.items()
     known = {"rows": roster.counts, "group": roster.groups, "true_cluster": roster.true_clusters}
-    columns = {name: column for name, column in known.items() if column is not None} | clusters.columns
-    arrays = {"parameters": models.shared, "private": models.private, **clusters.arrays}
-    figures, columns["score"] = score_fit(trainer, models, labels)
-    methods = {"gtvmin": figures | cost}
-
-    arrays["local_losses"], certificates = np.full(trainer.n_clients, np.nan), []
-    if not plan.privacy and trainer.honest.all():  # the bound needs every client's exact loss and true vector
-        certifier = Certifier(trainer, selection.graph, selection.alpha, summary["penalty"], models)
-        arrays["local_losses"], certificates = certifier.losses, certifier.of_clusters(labels)
-    exported = trainer.export(models)
-
-    for name in baselines:
-        fit, spent = train_baseline(name, untuned)
-        figures, columns[f"score_{name}"] = score_fit(trainer, fit.models, fit.labels)
-        methods[name] = figures | spent | {"settings": fit.settings}
-
-    summary |= {
-        "methods": methods,
-        "clusters": clusters.record,
-        "certificates": certificates,
-        "privacy": trainer.account(),
+    columns = {key: column for key, column in known.items() if column is not None} | main["columns"]
+    columns |= {"score": main["scores"]} | {f"score_{other}": one["scores"] for other, one in others}
+    summary = {"method": name, **main["summary"]} | {
+        "methods": {each: one["figures"] for each, one in outcomes.items()},
+        "privacy": clients.guarantee(),
         "lost_clients": [str(roster.ids[client]) for client in federation.lost],
-        "notes": summary.pop("notes") + clusters.notes,
+        "notes": [
+            *notes,
+            *(note for one in outcomes.values() for note in one["notes"]),
+            *federation.loss_notes,
+        ],
     }
-    described = trainer.encoding, trainer.schema, roster.attributes
-    return Results(
-        summary, roster.ids, columns, arrays, selection.graph, ledger.table(), *described, exported
+    results = Results(
+        summary,
+        roster.ids,
+        columns,
+        main["arrays"],
+        main["graph"],
+        clients.history.table(),
+        clients.encoding,
+        clients.schema,
+        roster.attributes,
+        _exported(main),
+        {other: Trained(one["arrays"], _exported(one)) for other, one in others},
+        curve_table(clients),
     )
+    return results, replace(clients, scope=Scope(**main["scope"])).model
 
 
-def _solve(trainer: Trainer, selection: Selection) -> Solution:
-    options = trainer.plan.options
-    trainer.rehost(selection.graph)
-    trainer.ledger.phase = "solve"
-    limits: dict[str, Any] = {"tol": options.tol, "max_rounds": options.max_rounds, "resumable": True}
-    return trainer.solve(selection.graph, selection.alpha, selection.start, **limits)
+def _baseline(clients: Clients, name: str, method: Method) -> Outcome:
+    fit, _, cost = _trained(clients, name, method)
+    outcome = _fetched(clients, fit)
+    if fit.clusters is not None:
+        outcome["arrays"]["clusters"] = fit.clusters
+    return _scored(clients, fit, outcome, fit.clusters, cost)
+
+
+def _main(clients: Clients, name: str, method: Method) -> Outcome:
+    """The main method also gets the run's clusters and, where it solves GTVMin, their certificates."""
+    fit, rounds, cost = _trained(clients, name, method)
+    clients, n = clients.like(fit.models), clients.n_clients
+    graph = sparse.csr_array((n, n) if fit.graph is None else fit.graph)
+    summary, warnings = summarise(clients, fit, graph, rounds, cost["rounds"])
+    outcome = _fetched(clients, fit)
+    parameters = outcome["arrays"]["parameters"]
+    clusters = find_clusters(clients.excluding(fit.excluded), fit, parameters)
+    labels = clusters.columns.get("cluster")
+    outcome = _scored(clients, fit, outcome, fit.clusters if labels is None else labels, cost)
+
+    losses, certificates = np.full(n, np.nan), []
+    # The bound needs every client's exact loss and true vector.
+    if fit.solution and fit.alpha is not None and not clients.plan.privacy and clients.scored.all():
+        certifier = Certifier(clients, graph, fit.alpha, summary["penalty"], fit.models, parameters)
+        losses, certificates = certifier.losses, certifier.of_clusters(labels)
+    weights = {"penalty_weights": fit.penalty_weights, "client_weights": fit.client_weights}
+    outcome["arrays"] |= clusters.arrays | {"local_losses": losses}
+    outcome["arrays"] |= {key: array for key, array in weights.items() if array is not None}
+    return outcome | {
+        "summary": summary | {"clusters": clusters.record, "certificates": certificates},
+        "columns": clusters.columns,
+        "graph": graph,
+        "scope": vars(clients.scope),
+        "notes": [*fit.notes, *warnings, *clusters.notes],
+    }
+
+
+def _trained(clients: Clients, name: str, method: Method) -> tuple[Fit, int, dict[str, int]]:
+    """The fit, the rounds of its final training, and the rounds and bytes of all of it, tuning included."""
+    history = clients.history
+    before = history.rounds, history.bytes
+    fit, rounds = train(clients, name, method)
+    return fit, rounds, {"rounds": history.rounds - before[0], "bytes": history.bytes - before[1]}
+
+
+def _fetched(clients: Clients, fit: Fit) -> Outcome:
+    """Handing the finished models to the coordinator is no part of training them."""
+    clients.history.phase = "results"
+    fetched = clients.fetch_whole(fit.models)
+    return {
+        "arrays": fit.arrays | {"parameters": fetched.parameters, "private": fetched.personal},
+        "exported": fetched.exported and [np.frombuffer(item, np.uint8) for item in fetched.exported],
+        "notes": fit.notes,
+    }
+
+
+def _scored(clients: Clients, fit: Fit, outcome: Outcome, labels: Any, cost: dict[str, int]) -> Outcome:
+    figures, scores = score_fit(clients.like(fit.models), fit.models, outcome["arrays"]["parameters"], labels)
+    return outcome | {"figures": figures | cost | {"settings": fit.settings}, "scores": scores}
+
+
+def _exported(outcome: Outcome) -> list[bytes] | None:
+    return outcome["exported"] and [item.tobytes() for item in outcome["exported"]]

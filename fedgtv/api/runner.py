@@ -14,9 +14,9 @@ from fedgtv.evaluation.results import Results
 from fedgtv.federation.checkpoints import Checkpoints
 from fedgtv.federation.coordinator import Federation
 from fedgtv.models.base import Model
-from fedgtv.models.choice import model_for
 from fedgtv.results.folder import SUMMARY
 from fedgtv.results.folder.claim import checkpoints_for, claim, drop_checkpoints
+from fedgtv.results.folder.migration import migrate_checkpoints
 from fedgtv.results.folder.reading import read_run
 from fedgtv.results.folder.writing import write_run
 from fedgtv.results.run import Run
@@ -24,7 +24,7 @@ from fedgtv.results.run import Run
 Finished = tuple[Results, Model, dict[str, Any]]
 
 
-def conduct(
+def execute(
     federation: Federation,
     plan: Plan,
     fingerprint: Callable[[], str],
@@ -44,21 +44,22 @@ def conduct(
     with claim(out, resume):
         data = fingerprint()  # even with privacy, since under `flwr run` this finds the nodes
         with checkpoints_for(out, "private" if plan.privacy else data, identify) as folder:
-            federation.ledger.checkpoints = Checkpoints(folder, plan.options.checkpoint_seconds)
+            federation.history.checkpoints = Checkpoints(folder, plan.options.checkpoint_seconds)
             finished = read_run(out, plan.model, trust=False) if (out / SUMMARY).exists() else None
             if finished is None or _asks_for_more(plan.options, finished):
+                notes = migrate_checkpoints(folder)
                 finished = _train(federation, plan, scenario)
+                finished[0].summary["notes"] += notes
                 write_run(out, *finished)
-        if finished[0].summary["converged"] and not finished[0].summary["lost_clients"]:
+        summary = finished[0].summary
+        if (summary["converged"] or not summary["solver"]) and not summary["lost_clients"]:
             drop_checkpoints(out)
     return Run(*finished, plan)
 
 
 def _train(federation: Federation, plan: Plan, scenario: Scenario | None) -> Finished:
     options = describe_options(plan.options)
-    results = coordinate(federation, plan)
-    results.summary["notes"] += federation.losses
-    model = plan.model or model_for(results.schema, results.summary["ridge"])
+    results, model = coordinate(federation, plan)
     return results, model, options | (scenario.sources() if scenario else {})
 
 
@@ -71,4 +72,6 @@ def _asks_for_more(options: Options, finished: Finished) -> bool:
         return options.tol < before["tol"]
     if options.max_rounds is None:
         return "max_rounds" in before
+    if options.max_rounds == before.get("max_rounds"):  # a callback or the tuner may have stopped it sooner
+        return False
     return options.max_rounds > results.summary["rounds"]

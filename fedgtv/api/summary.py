@@ -7,51 +7,62 @@ import numpy as np
 from scipy import sparse
 
 from fedgtv.arrays import Array
+from fedgtv.config.options import Options, is_word
 from fedgtv.config.privacy import Privacy
 from fedgtv.data import Encoding
 from fedgtv.errors import FedGTVWarning, some
 from fedgtv.evaluation.scoring import judged_rows
-from fedgtv.federation.clients import Trainer
-from fedgtv.federation.rounds import Solution
+from fedgtv.federation.clients import Clients
 from fedgtv.graphs.matrices import quality
-from fedgtv.methods.gtvmin.screening import verdict
-from fedgtv.methods.gtvmin.selection import Selection
+from fedgtv.methods.base import Fit, Method
 from fedgtv.solvers.choice import solver_name
 
+COUPLING_OPTIONS = ("graph", "alpha", "penalty", "solver", "penalty_weights", "client_weights")
 
-def summarise(trainer: Trainer, selection: Selection, solution: Solution) -> dict[str, Any]:
-    """The part of the summary that is known once the final solve has ended."""
-    roster = trainer.federation.roster
-    return {
-        "clients": trainer.n_clients,
+
+def summarise(
+    clients: Clients, fit: Fit, graph: sparse.csr_array, rounds: int, total_rounds: int
+) -> tuple[dict[str, Any], list[str]]:
+    """The part of the summary that is known once the main method has been trained, and its warnings."""
+    roster, solution = clients.roster, fit.solution
+    summary = {
+        "clients": clients.n_clients,
         "rows": int(roster.counts.sum()),
-        "nodes": len(trainer.federation.members),
-        "task": trainer.schema.task,
-        "metric": "mean squared error" if trainer.schema.task == "regression" else "accuracy",
-        "scored_on": judged_rows(trainer),
-        "model": trainer.model.name,
-        "ridge": trainer.learner.ridge,
-        "penalty": type(trainer.plan.penalty).__name__.lower(),
-        "solver": solver_name(trainer.solver),
-        "alpha": selection.alpha,
-        "rounds": solution.rounds,
-        # Handing the finished parameters to the coordinator is no part of training them.
-        "total_rounds": len(trainer.ledger) - 1,
-        "converged": solution.converged,
-        "residual": solution.residual,
-        "graph": quality(selection.graph, roster.true_clusters),
-        "selection": selection.record,
-        "lying_clients": [str(roster.ids[client]) for client in np.flatnonzero(~trainer.honest)],
-        "notes": [
-            *roster.notes,
-            *trainer.encoding.notes,
-            *_columns_note(trainer.encoding),
-            *selection.notes,
-            *([_privacy_note(privacy)] if (privacy := trainer.plan.privacy) else []),
-            *verdict(trainer, selection.graph),
-            *_warn(trainer, selection, solution),
-        ],
+        "nodes": len(clients.federation.members),
+        "task": clients.schema.task,
+        "metric": "mean squared error" if clients.schema.task == "regression" else "accuracy",
+        "scored_on": judged_rows(clients),
+        "model": clients.model.name,
+        "ridge": clients.learner.ridge,
+        "penalty": type(clients.plan.penalty).__name__.lower() if solution else None,
+        "solver": solver_name(solution.solver) if solution else None,
+        "alpha": fit.alpha,
+        "rounds": solution.rounds if solution else rounds,
+        "total_rounds": total_rounds,
+        "converged": bool(solution and solution.converged),
+        "residual": solution.residual if solution else np.nan,
+        "graph": quality(graph, roster.true_clusters),
+        "selection": {},
+        "lying_clients": [str(roster.ids[client]) for client in np.flatnonzero(~clients.scored)],
     }
+    return summary | fit.summary, _warned(_solve_warnings(clients, fit, graph))
+
+
+def setting_notes(clients: Clients, methods: dict[str, Method]) -> list[str]:
+    """What is known before any training."""
+    options, privacy = clients.plan.options, clients.plan.privacy
+    given = [name for name in COUPLING_OPTIONS if not is_word(getattr(options, name), getattr(Options, name))]
+    uncoupled = all(
+        type(method).__module__.rpartition(".")[0] == "fedgtv.methods" for method in methods.values()
+    )
+    idle = [f"None of the run's methods uses {some(given)}; add 'gtvmin' to the baselines."]
+    return [
+        *clients.roster.notes,
+        *clients.encoding.notes,
+        *_columns_note(clients.encoding),
+        *([_privacy_note(privacy)] if privacy else []),
+        *_warned(idle if given and uncoupled else []),
+    ]
 
 
 def _columns_note(encoding: Encoding) -> list[str]:
@@ -73,28 +84,36 @@ def _privacy_note(privacy: Privacy) -> str:
     )
 
 
-def _warn(trainer: Trainer, selection: Selection, solution: Solution) -> list[str]:
-    """Warn of what the user must not miss, and return it for the run's notes."""
-    roster, texts = trainer.federation.roster, []
-    if len(stranded := _stranded(selection, roster.counts)):
+def _solve_warnings(clients: Clients, fit: Fit, graph: sparse.csr_array) -> list[str]:
+    if (solution := fit.solution) is None:
+        return []
+    roster, conditions, texts = clients.roster, clients.plan.conditions, []
+    if len(stranded := _stranded(graph * (fit.alpha or 0), roster.counts)):
         names = some(roster.ids[client] for client in stranded)
         texts.append(
             f"Client {names} has no rows and no neighbours to learn from, so it keeps the initial model."
         )
-    noisy = trainer.plan.conditions and trainer.plan.conditions.corrupted
-    if not (solution.converged or trainer.solver.stochastic or noisy):
+    stopped = any(curve["stopped"] for curve in clients.history.curves.values())
+    if not (
+        solution.converged or solution.solver.stochastic or stopped or (conditions and conditions.corrupted)
+    ):
         texts.append(
             f"GTVMin did not converge in {solution.rounds:,} rounds (residual {solution.residual:.1e}, "
-            f"tol {trainer.plan.options.tol:g}); raise max_rounds."
+            f"tol {clients.plan.options.tol:g}); raise max_rounds."
         )
+    return texts
+
+
+def _warned(texts: list[str]) -> list[str]:
+    """Warn of what the user must not miss, and return it for the run's notes."""
     for text in texts:
         warnings.warn(text, FedGTVWarning, stacklevel=2)
     return texts
 
 
-def _stranded(selection: Selection, counts: Array) -> Array:
+def _stranded(coupling: sparse.csr_array, counts: Array) -> Array:
     """The clients in components that hold no row."""
     if counts.all():
         return np.empty(0, int)
-    components = sparse.csgraph.connected_components(selection.graph * selection.alpha > 0, directed=False)[1]
+    components = sparse.csgraph.connected_components(coupling > 0, directed=False)[1]
     return np.flatnonzero(np.bincount(components, counts)[components] == 0)

@@ -12,10 +12,14 @@ LISTED_CLUSTERS = 20
 
 def show_run(summary: dict[str, Any], folder: Path) -> None:
     console = Console(markup=False, highlight=False, emoji=False)  # users' names stay text
+    method = (
+        summary["method"]
+        if summary["alpha"] is None
+        else f"{summary['penalty']} penalty, alpha {summary['alpha']:g}"
+    )
     console.print(
         f"{summary['clients']:,} clients, {summary['rows']:,} training rows; {summary['model']} model, "
-        f"{summary['penalty']} penalty, alpha {summary['alpha']:g}; "
-        f"{'converged' if summary['converged'] else 'stopped'} after {summary['rounds']:,} rounds"
+        f"{method}; {'converged' if summary['converged'] else 'stopped'} after {summary['rounds']:,} rounds"
     )
     console.print(_methods(summary))
     if summary["clusters"]:

@@ -84,10 +84,10 @@ class Conditions:
         )
         return 1 / arrivals - 1 + self.staleness / 2 + self.dropout * (self.outage - 1)
 
-    def present(self, seed: int, clients: Array, time: int) -> Array:
+    def present(self, seed: int, clients: Array, time: int | Array) -> Array:
         """Which clients work and send in a round. Each client's outages begin at rounds of its own."""
         if self.attendance == 1:
-            return np.ones(len(clients), bool)
+            return np.ones(np.broadcast(clients, time).shape, bool)
         offsets = (self.outage * keyed_uniform(seed, "outage", clients)).astype(np.int64)
         online = keyed_uniform(seed, "dropout", clients, (time + offsets) // self.outage) >= self.dropout
         return online & (keyed_uniform(seed, "participation", clients, time) < self.participation)
@@ -99,7 +99,7 @@ class Conditions:
         slow = keyed_uniform(seed, "straggler", clients) < self.stragglers
         return slow * ((self.staleness + 1) * keyed_uniform(seed, "delay", clients, time)).astype(np.int64)
 
-    def arrives(self, seed: int, senders: Array, receivers: Array, time: int) -> Array:
+    def arrives(self, seed: int, senders: Array, receivers: Array, time: int | Array) -> Array:
         return keyed_uniform(seed, "lost message", senders, receivers, time) >= self.lost_messages
 
     def liars(self, seed: int, n_clients: int) -> tuple[Array, Array]:

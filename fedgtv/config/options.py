@@ -1,7 +1,7 @@
 """The options of a run, checked and turned into objects."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from numbers import Real
 from typing import Any
@@ -15,7 +15,7 @@ from fedgtv.errors import FedGTVWarning, InputError, unknown
 from fedgtv.graphs.base import GraphRule, Representation
 from fedgtv.graphs.choice import RULES, as_representation, as_rule
 from fedgtv.graphs.learned import Learned
-from fedgtv.models.base import Model
+from fedgtv.models.base import Model, Schema
 from fedgtv.models.choice import as_model
 from fedgtv.models.linear import Linear, LinearModel
 from fedgtv.solvers.base import Solver
@@ -24,6 +24,7 @@ from fedgtv.solvers.penalties import Penalty, as_penalty
 from fedgtv.support import checks, plugins
 
 GRAPHS = {"learned": Learned, **RULES}
+CALLBACKS: dict[str, Any] = {}
 EMBEDDINGS = ("parameters", "representation")
 
 
@@ -31,11 +32,14 @@ EMBEDDINGS = ("parameters", "representation")
 class Options:
     """What `simulate` documents, as the user gave it."""
 
+    method: Any = "gtvmin"
     model: Any = "auto"
     graph: Any = "learned"
     representation: Any = "auto"
     penalty: Any = "squared"
     alpha: Any = "auto"
+    penalty_weights: Any = "auto"
+    client_weights: Any = "auto"
     weight_by_rows: bool = False
     solver: Any = "auto"
     max_rounds: int | None = None
@@ -44,6 +48,9 @@ class Options:
     clustering: Any = None
     embedding: str = "parameters"
     baselines: Any = ()
+    metrics: Any = None
+    evaluate_every: int | None = None
+    callbacks: Any = None
     conditions: Any = None
     privacy: Any = None
     nodes: Any = "auto"
@@ -66,14 +73,18 @@ class Plan:
     options: Options
     model: Model | None = field(init=False)
     learned: Learned | None = field(init=False)
+    graph_learner: Any = field(init=False)
+    """The user's `GraphLearner`, or None."""
     rule: GraphRule = field(init=False)
     """The graph, or the one that learning starts from."""
-    representation: Representation = field(init=False)
+    representation: Representation | None = field(init=False)
     penalty: Penalty = field(init=False)
     alphas: list[float] | None = field(init=False)
     solver: Solver | None = field(init=False)
     n_clusters: int | str | None = field(init=False)
     clustering: FairSpectralClustering | None = field(init=False)
+    callbacks: list[Callable[[dict[str, Any]], object]] = field(init=False)
+    evaluate_every: int | None = field(init=False)
     conditions: Conditions | None = field(init=False)
     """None on a sound network."""
     privacy: Privacy | None = field(init=False)
@@ -88,9 +99,24 @@ class Plan:
         self.alphas = None if is_word(options.alpha, "auto") else _alphas(options.alpha)
         self._plan_clustering()
         self._plan_graph()
+        self._plan_curves()
         self._plan_conditions()
         self.privacy = _settings("privacy", Privacy, options.privacy)
+        if (
+            self.privacy
+            and isinstance(options.method, str)
+            and options.method.casefold() != "gtvmin"
+            and ":" not in options.method
+        ):
+            raise uncovered(f"the method {options.method!r}", "use 'gtvmin'")
         self.budget = self._plan_privacy(self.privacy) if self.privacy else None
+
+    def representation_for(self, schema: Schema) -> Representation:
+        """The run's representation, which for "auto" depends on the model and the task."""
+        if self.representation:
+            return self.representation
+        linear = isinstance(self.model or Linear(), LinearModel) and self.privacy is None
+        return as_representation("local_fit" if linear else "gradient")
 
     def _check_plain_options(self) -> None:
         options = self.options
@@ -139,13 +165,23 @@ class Plan:
         self.learned = graph if isinstance(graph, Learned) else None
         if self.learned:
             graph = "knn" if self.learned.start is None else self.learned.start
-        self.rule = as_rule(graph)
+        self.graph_learner = graph if _is_graph_learner(graph) else None
+        self.rule = as_rule(getattr(graph, "start", "knn") if self.graph_learner else graph)
         automatic = is_word(representation, "auto")
         if not (automatic or self.rule.uses_representation or self.options.embedding == "representation"):
             raise InputError("representation has no effect with this graph and embedding; leave it out")
-        linear = isinstance(self.model or Linear(), LinearModel) and self.options.privacy is None
-        default = "local_fit" if linear else "gradient"
-        self.representation = as_representation(default if automatic else representation)
+        self.representation = None if automatic else as_representation(representation)
+
+    def _plan_curves(self) -> None:
+        given, every = self.options.callbacks, self.options.evaluate_every
+        specs = given if isinstance(given, list | tuple) else [] if given is None else [given]
+        self.callbacks = [plugins.resolve("callback", spec, CALLBACKS) for spec in specs]
+        for callback in [callback for callback in self.callbacks if not callable(callback)]:
+            raise InputError(f"a callback must be a function of one record, not {callback!r}")
+        # Without records a callback would never be called.
+        self.evaluate_every = (
+            checks.whole("evaluate_every", every) if every is not None else 1 if specs else None
+        )
 
     def _plan_conditions(self) -> None:
         given = self.options.conditions
@@ -156,6 +192,10 @@ class Plan:
             self.conditions = None
 
     def _plan_privacy(self, privacy: Privacy) -> Budget:
+        if self.graph_learner:
+            raise uncovered("a graph learner", "use 'knn' or a graph that is public knowledge")
+        if self.evaluate_every or self.options.metrics is not None:
+            raise uncovered("metrics, curves and callbacks", "leave them out")
         if self.learned:
             raise uncovered("graph='learned', the default", "use 'knn' or a graph that is public knowledge")
         if self.rule.uses_rows and not self.rule.uses_representation:
@@ -164,7 +204,8 @@ class Plan:
             raise uncovered("choosing alpha by validation, the default", "set alpha to one number")
         if self.options.baselines:
             raise uncovered("baselines", "set baselines to an empty list")
-        check_representation(self.representation)
+        if self.representation:
+            check_representation(self.representation)
         if self.model:
             check_model(self.model)
         represents = self.rule.uses_representation or self.options.embedding == "representation"
@@ -172,6 +213,11 @@ class Plan:
         return Budget(
             privacy, {"representation": int(represents), "gradient": privacy.steps, "score": scores}
         )
+
+
+def _is_graph_learner(graph: Any) -> bool:
+    """Graphs, tables and matrices have an `update` too, but they also have a length."""
+    return callable(getattr(graph, "update", None)) and not hasattr(graph, "__len__")
 
 
 def _settings(option: str, kind: type, given: Any) -> Any:

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from fedgtv.federation.clients import Trainer
+from fedgtv.federation.clients import Clients
 
 ENOUGH_VALIDATION_ROWS = 10_000
 
 
 @dataclass(frozen=True)
-class Effort:
+class Limits:
     folds: int
     """The most validation folds."""
     tol: float
@@ -25,14 +25,14 @@ class Effort:
     """Alpha while rewiring, in half decades above its natural scale."""
 
 
-QUADRATIC = Effort(folds=5, tol=1e-3, rounds=60, stride=1, passes=30, pass_rounds=12, pass_level=-2)
-CONVEX = Effort(folds=3, tol=3e-3, rounds=30, stride=2, passes=6, pass_rounds=15, pass_level=-2)
-NON_CONVEX = Effort(folds=1, tol=1e-3, rounds=40, stride=2, passes=3, pass_rounds=20, pass_level=0)
-PREDICTIONS = Effort(folds=1, tol=1e-3, rounds=4, stride=2, passes=3, pass_rounds=2, pass_level=0)
+QUADRATIC = Limits(folds=5, tol=1e-3, rounds=60, stride=1, passes=30, pass_rounds=12, pass_level=-2)
+CONVEX = Limits(folds=3, tol=3e-3, rounds=30, stride=2, passes=6, pass_rounds=15, pass_level=-2)
+NON_CONVEX = Limits(folds=1, tol=1e-3, rounds=40, stride=2, passes=3, pass_rounds=20, pass_level=0)
+PREDICTIONS = Limits(folds=1, tol=1e-3, rounds=4, stride=2, passes=3, pass_rounds=2, pass_level=0)
 
 
-def effort_of(trainer: Trainer) -> Effort:
-    learner = trainer.learner
+def limits_of(clients: Clients) -> Limits:
+    learner = clients.learner
     if not learner.parametric:
         return PREDICTIONS
     if not learner.convex:
@@ -40,8 +40,8 @@ def effort_of(trainer: Trainer) -> Effort:
     return QUADRATIC if learner.quadratic else CONVEX
 
 
-def validation_folds(trainer: Trainer) -> list[Trainer]:
-    """Trainers that each leave out one fold: as many as the effort allows, and fewer for many rows."""
-    rows = trainer.counts.sum()
-    folds = trainer.folds(effort_of(trainer).folds)
+def validation_folds(clients: Clients) -> list[Clients]:
+    """Views that each leave out one fold: as many as the limits allow, and fewer for many rows."""
+    rows = clients.counts.sum()
+    folds = clients.folds(limits_of(clients).folds)
     return folds and folds[: -(-ENOUGH_VALIDATION_ROWS // int(rows - folds[0].counts.sum()))]

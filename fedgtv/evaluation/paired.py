@@ -8,7 +8,7 @@ DOUBTFUL = 1.0  # standard errors
 DECISIVE = 3.0
 
 
-def lead(ours: Array, theirs: Array) -> float:
+def paired_z_score(ours: Array, theirs: Array) -> float:
     """By how many standard errors of the paired differences our loss is lower."""
     differences = theirs - ours
     error = np.sqrt(len(differences)) * differences.std()

@@ -12,6 +12,14 @@ from fedgtv.models.base import Schema
 
 
 @dataclass(frozen=True)
+class Trained:
+    """One baseline's models: "parameters", "private" and, if it finds any, "clusters"."""
+
+    arrays: dict[str, Array]
+    exported: list[bytes] | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
 class Results:
     """Whatever has a row per client follows the order of `ids`. docs/run-folder.md describes each part."""
 
@@ -27,7 +35,9 @@ class Results:
     schema: Schema
     attributes: pd.DataFrame | None = None
     exported: list[bytes] | None = field(default=None, repr=False)
-    """Each client's fitted estimator, for models that are coupled through predictions."""
+    """What each client's predictions need besides its vectors: a fitted estimator, or its class shares."""
+    baselines: dict[str, Trained] = field(default_factory=dict, repr=False)
+    curves: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=["method", "round", "bytes"]))
 
     def client_table(self) -> pd.DataFrame:
         return pd.DataFrame({"client": pd.Series(self.ids), **self.columns})

@@ -6,35 +6,48 @@ import numpy as np
 from sklearn.metrics import adjusted_rand_score, normalized_mutual_info_score
 
 from fedgtv.arrays import Array
-from fedgtv.federation.clients import Scores, Trainer
-from fedgtv.federation.rounds import Models
+from fedgtv.federation.clients import Clients, Scores
+from fedgtv.federation.handles import Models
+from fedgtv.federation.operations import Evaluate
 
 
-def judged_rows(trainer: Trainer) -> str:
-    return "test" if trainer.federation.roster.has_test else "train"
+def judged_rows(clients: Clients) -> str:
+    return "test" if clients.roster.has_test else "train"
 
 
-def client_scores(trainer: Trainer, scores: Scores) -> Array:
+def client_scores(clients: Clients, scores: Scores) -> Array:
     """Accuracy, or squared error in the user's units; NaN for a client without such rows."""
-    return np.where(scores.counts > 0, scores.score * trainer.encoding.target_scale**2, np.nan)
+    return np.where(scores.counts > 0, scores.score * clients.encoding.target_scale**2, np.nan)
 
 
-def score_fit(trainer: Trainer, models: Models, labels: Array | None) -> tuple[dict[str, Any], Array]:
+def metric_names(clients: Clients) -> list[str]:
+    return ["mse" if clients.schema.task == "regression" else "accuracy"]
+
+
+def metric_values(clients: Clients, models: Models) -> dict[str, float]:
+    """A point of a curve. Its round trip is no part of the method's cost."""
+    scores = Scores(**clients.measure(Evaluate(judged_rows(clients)), models, counted=False))
+    return {metric_names(clients)[0]: scores.mean(np.nan_to_num(client_scores(clients, scores)))}
+
+
+def score_fit(
+    clients: Clients, models: Models, parameters: Array, labels: Array | None
+) -> tuple[dict[str, Any], Array]:
     """The figures of one method, over the honest clients, and each client's score."""
-    trainer.ledger.phase = "scoring"
-    scores = trainer.evaluate(models, judged_rows(trainer))
-    per_client = client_scores(trainer, scores)
+    clients.history.phase = "scoring"
+    scores = clients.evaluate(models, judged_rows(clients))
+    per_client = client_scores(clients, scores)
     known = per_client[scores.counts > 0]
-    sign = 1 if trainer.schema.task == "regression" else -1
+    sign = 1 if clients.schema.task == "regression" else -1
     worst = np.sort(sign * known)[len(known) - max(1, len(known) // 10) :] * sign
     figures = {
         "score": scores.mean(np.nan_to_num(per_client)),
         "worst_decile": float(worst.mean()) if len(worst) else np.nan,
         "loss": scores.mean(scores.loss),
     }
-    if (errors := parameter_errors(trainer, models.shared, trainer.honest)) is not None:
+    if (errors := parameter_errors(clients, parameters, clients.scored)) is not None:
         figures["parameter_error"] = float(np.vdot(errors, errors) / len(errors))
-    return figures | recovery(labels, trainer.federation.roster.true_clusters, trainer.honest), per_client
+    return figures | recovery(labels, clients.roster.true_clusters, clients.scored), per_client
 
 
 def recovery(
@@ -46,9 +59,9 @@ def recovery(
     return {"ari": adjusted_rand_score(truth, labels), "nmi": normalized_mutual_info_score(truth, labels)}
 
 
-def parameter_errors(trainer: Trainer, parameters: Array, clients: Array) -> Array | None:
+def parameter_errors(clients: Clients, parameters: Array, members: Array) -> Array | None:
     """w_i - true w_i, where that is known. A truth that is one entry short has a zero intercept."""
-    truth, learner = trainer.federation.roster.true_parameters, trainer.learner
+    truth, learner = clients.roster.true_parameters, clients.learner
     if truth is None or not learner.parametric or (missing := learner.size - truth.shape[1]) not in (0, 1):
         return None
-    return parameters[clients] - np.pad(truth[clients], ((0, 0), (0, missing)))
+    return parameters[members] - np.pad(truth[members], ((0, 0), (0, missing)))

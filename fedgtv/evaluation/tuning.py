@@ -1,49 +1,69 @@
-"""The validation that every baseline gets: GTVMin's folds, its loss, and its standard of evidence."""
+"""The one tuner: every method's settings are chosen on the same folds, loss and standard of evidence."""
 
-from collections import deque
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from fedgtv.arrays import Array
+from fedgtv.errors import Divergence, InputError
 from fedgtv.evaluation.limits import validation_folds
-from fedgtv.evaluation.paired import DECISIVE, DOUBTFUL, gain, lead
-from fedgtv.federation.clients import Trainer
-from fedgtv.methods.base import Fit, Stages
+from fedgtv.evaluation.paired import DECISIVE, DOUBTFUL, gain, paired_z_score
+from fedgtv.federation.clients import Clients
+from fedgtv.federation.handles import Models
+from fedgtv.federation.operations import WORST_LOSS
 
-SWEEPS = 2  # over all dials, since the best value of one depends on the others
+SWEEPS = 2  # over all settings, since the best value of one depends on the others
 FINALISTS = 3
 FLAT = 1e-3  # losses within this share of each other are not worth another round trip
 Setting = dict[str, Any]
+Train = Callable[[Clients, Setting], Models]
 
 
 @dataclass(frozen=True)
-class Dial:
-    """A setting's values in order. The search walks both ways until `patience` values fail to help."""
+class Candidates:
+    """The values that the tuner may give a setting.
+
+    Parameters
+    ----------
+    values : sequence of numbers or texts
+        In order. The search walks up and down from `first`.
+    first : optional
+        One of `values`; by default the middle one. It is also the choice when no row can be held out.
+    patience : int, default=2
+        How many values in a row may fail to help.
+    prefer_smaller : bool, default=False
+        Whether the smallest value within a standard error of the best wins.
+    reached_in : sequence of int, optional
+        For a length of training: the round of the method's loop in which it passes each value. One training
+        then tries them all.
+
+    Examples
+    --------
+    >>> Candidates([0.01, 0.03, 0.1, 0.3], first=0.1)
+    """
 
     values: Sequence[Any]
-    first: Any
+    first: Any = None
     patience: int = 2
+    prefer_smaller: bool = field(default=False, kw_only=True)
+    reached_in: Sequence[int] | None = field(default=None, kw_only=True)
 
-
-RIDGE = Dial((1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 0.1, 1.0, 10.0, 100.0), 1e-3)
-QUADRATIC_RIDGE = Dial((0.0, 1e-4, 1e-3, 1e-2, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0, 1e3, 1e4), 1e-3, 3)
-
-
-def cluster_counts(trainer: Trainer) -> Dial:
-    counts = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 32, 48, 64)
-    return Dial([count for count in counts if count <= trainer.n_clients], 1, patience=3)
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "values", [np.asarray(value).tolist() for value in self.values])
+        if not self.values or self.first not in (None, *self.values):
+            raise InputError(f"Candidates needs values, and {self.first!r} among them if it is the first")
+        if self.first is None:
+            object.__setattr__(self, "first", self.values[len(self.values) // 2])
 
 
 @dataclass(frozen=True)
 class Trial:
-    """A setting at its best stage, with its validation losses so far, summed by client."""
+    """A setting with its validation losses so far, summed by client."""
 
     setting: Setting
-    stage: int
     losses: Array
 
     @property
@@ -51,89 +71,114 @@ class Trial:
         return float(self.losses.sum())
 
 
-def tuned(trainer: Trainer, train: Callable[..., Stages], *, staged: bool = True, **dials: Dial) -> Fit:
-    """Train on all rows with the setting, the ridge and the stopping point that validate best.
+def tune(clients: Clients, train: Train, candidates: dict[str, Candidates]) -> Setting:
+    """The setting that validates best.
 
-    The first fold turns one dial after the other. Later folds repeat only the best few settings.
-    `staged` is False where `train` has a single stage, so that without dials there is nothing to validate.
+    The first fold varies one setting after the other. Later folds repeat only the best few.
     """
-    if trainer.learner.ridge is not None:
-        dials["ridge"] = QUADRATIC_RIDGE if trainer.learner.quadratic else RIDGE
-    setting, stage = {name: dial.first for name, dial in dials.items()}, None
-    if (dials or staged) and (folds := validation_folds(trainer)):
-        search = _Search(folds[0], train)
-        search.visit(setting)
-        for name in [*dials] * SWEEPS:
-            search.turn(name, dials[name])
-        trials = _finalists(search.trials)
-        for fold in folds[1:]:
-            if gain(trials[0].losses, trials[-1].losses) < FLAT:
-                break
-            trials = _finalists([_repeated(fold, train, trial) for trial in trials])
-        setting, stage = trials[0].setting, trials[0].stage
-    fit = _fit(trainer, train, setting, stage)
-    return replace(fit, settings=setting | fit.settings)
+    first = {name: values.first for name, values in candidates.items()}
+    if all(len(values.values) == 1 for values in candidates.values()) or not (
+        folds := validation_folds(clients)
+    ):
+        return first
+    search = _Search(clients, train, candidates)
+    search.visit(folds[0], first)
+    for name in [name for name, values in candidates.items() if values.reached_in is None] * SWEEPS:
+        search.vary(folds[0], name)
+    trials = search.finalists(search.first_fold)
+    for fold in folds[1:]:
+        if gain(trials[0].losses, trials[-1].losses) < FLAT:
+            break
+        trials = search.finalists([search.repeated(fold, trial) for trial in trials])
+    clients.shared.memo = {key: kept for key, kept in clients.shared.memo.items() if key.startswith("None ")}
+    search.save()
+    return trials[0].setting
 
 
-@dataclass
 class _Search:
-    fold: Trainer
-    train: Callable[..., Stages]
-    trials: list[Trial] = field(default_factory=list)
+    """Finished trials go into a checkpoint, so that a resumed search finds them done."""
 
-    def turn(self, name: str, dial: Dial) -> None:
-        best = _finalists(self.trials)[0]
-        at = dial.values.index(best.setting[name])
-        for values in (dial.values[at + 1 :], dial.values[:at][::-1]):
+    def __init__(self, clients: Clients, train: Train, candidates: dict[str, Candidates]) -> None:
+        self.clients, self.train, self.candidates = clients, train, candidates
+        self.length = next((name for name, values in candidates.items() if values.reached_in), None)
+        self.first_fold: list[Trial] = []
+        self.done: dict[str, dict[str, Any]] = {}
+        history = clients.history
+        self.checkpoint = f"{history.position}-tuning-{clients.plan.options.max_rounds}"
+        if saved := history.checkpoints.load(self.checkpoint):
+            saved = clients.shared.handles.unpacked(history.rewind_to(saved))
+            self.done, clients.shared.memo = saved["done"], saved["memo"]
+
+    def vary(self, fold: Clients, name: str) -> None:
+        best, candidates = self.finalists(self.first_fold)[0], self.candidates[name]
+        at = candidates.values.index(best.setting[name])
+        for values in (candidates.values[at + 1 :], candidates.values[:at][::-1]):
             misses = 0
             for value in values:
-                trial = self.visit(best.setting | {name: value})
+                trial = self.visit(fold, best.setting | {name: value})
                 if trial.loss < best.loss:
                     best, misses = trial, 0
-                elif (misses := misses + 1 + (lead(best.losses, trial.losses) > DECISIVE)) >= dial.patience:
+                    continue
+                misses += 1 + (paired_z_score(best.losses, trial.losses) > DECISIVE)
+                if misses >= candidates.patience:
                     break
 
-    def visit(self, setting: Setting) -> Trial:
-        """Train until the validation loss stops falling. A network gets one more stage to leave a plateau."""
-        if known := [trial for trial in self.trials if trial.setting == setting]:
-            return known[0]
-        patience, seen = 1 if self.fold.learner.convex else 2, list[Trial]()
-        for stage, fit in enumerate(_stages(self.fold, self.train, setting)):
-            seen.append(Trial(setting, stage, _losses(self.fold, fit)))
+    def visit(self, fold: Clients, setting: Setting) -> Trial:
+        if self.length:
+            setting = setting | {self.length: self.candidates[self.length].values[-1]}
+        trial = self._trial(fold, setting, stop_early=self.length is not None)
+        if all(trial.setting != known.setting for known in self.first_fold):
+            self.first_fold.append(trial)
+        return trial
+
+    def repeated(self, fold: Clients, trial: Trial) -> Trial:
+        return replace(trial, losses=trial.losses + self._trial(fold, trial.setting, stop_early=False).losses)
+
+    def finalists(self, trials: list[Trial]) -> list[Trial]:
+        """Those not clearly beaten. Within a standard error of the best, the simplest leads."""
+        best, simple = (
+            _lowest(trials),
+            [name for name, values in self.candidates.items() if values.prefer_smaller],
+        )
+        behind = [(trial, paired_z_score(best.losses, trial.losses)) for trial in trials]
+        close = [trial for trial, z in behind if z <= DOUBTFUL]
+        leader = min(close, key=lambda trial: (*(trial.setting[name] for name in simple), trial.loss))
+        others = [trial for trial, z in behind if trial is not leader and z <= DECISIVE]
+        return [leader, *sorted(others, key=lambda trial: trial.loss)][:FINALISTS]
+
+    def save(self) -> None:
+        if (history := self.clients.history).checkpoints.folder:
+            shared = self.clients.shared
+            history.save(self.checkpoint, shared.handles.packed({"done": self.done, "memo": shared.memo}))
+
+    def _trial(self, fold: Clients, setting: Setting, stop_early: bool) -> Trial:
+        key = json.dumps([fold.scope.fold, setting], sort_keys=True)
+        if key not in self.done:
+            self.done[key] = dict(vars(self._train(fold, setting, stop_early)))
+            if self.clients.history.checkpoints.due:
+                self.save()
+        return Trial(**self.done[key])
+
+    def _train(self, fold: Clients, setting: Setting, stop_early: bool) -> Trial:
+        """Until the validation loss stops falling. A network gets one more stage to leave a plateau."""
+        patience, seen = 1 if fold.learner.convex else 2, list[Trial]()
+
+        def stop_after(number: int, models: Models) -> bool:
+            assert self.length is not None
+            lengths = self.candidates[self.length]
+            if (
+                value := dict(zip(lengths.reached_in or (), lengths.values, strict=True)).get(number)
+            ) is None:
+                return False
+            seen.append(Trial(setting | {self.length: value}, fold.evaluate(models, "validation").loss_sums))
             earlier, latest = seen[:-patience], seen[-patience:]
-            if earlier and gain(_lowest(latest).losses, _lowest(earlier).losses) < FLAT:
-                break
-        self.trials.append(_lowest(seen))
-        return self.trials[-1]
+            return bool(earlier) and gain(_lowest(latest).losses, _lowest(earlier).losses) < FLAT
 
-
-def _finalists(trials: list[Trial]) -> list[Trial]:
-    """Those not clearly beaten. Within a standard error of the best, the fewest clusters lead."""
-    best = _lowest(trials)
-    close = [trial for trial in trials if lead(best.losses, trial.losses) <= DOUBTFUL]
-    leader = min(close, key=lambda trial: (trial.setting.get("clusters", 1), trial.loss))
-    others = [
-        trial for trial in trials if trial is not leader and lead(best.losses, trial.losses) <= DECISIVE
-    ]
-    return [leader, *sorted(others, key=lambda trial: trial.loss)][:FINALISTS]
-
-
-def _repeated(fold: Trainer, train: Callable[..., Stages], trial: Trial) -> Trial:
-    return replace(trial, losses=trial.losses + _losses(fold, _fit(fold, train, trial.setting, trial.stage)))
-
-
-def _fit(trainer: Trainer, train: Callable[..., Stages], setting: Setting, stage: int | None) -> Fit:
-    """The fit at `stage`, or the last one."""
-    return deque(islice(_stages(trainer, train, setting), None if stage is None else stage + 1), 1)[0]
-
-
-def _stages(trainer: Trainer, train: Callable[..., Stages], setting: Setting) -> Stages:
-    own = {name: value for name, value in setting.items() if name != "ridge"}
-    return train(trainer.with_ridge(setting["ridge"]) if "ridge" in setting else trainer, **own)
-
-
-def _losses(fold: Trainer, fit: Fit) -> Array:
-    return fold.evaluate(fit.models, "validation").loss_sums
+        try:
+            models = self.train(replace(fold, stop_after=stop_after) if stop_early else fold, setting)
+        except Divergence:
+            return _lowest(seen) if seen else Trial(setting, np.full(fold.n_clients, WORST_LOSS))
+        return _lowest(seen) if seen else Trial(setting, fold.evaluate(models, "validation").loss_sums)
 
 
 def _lowest(trials: list[Trial]) -> Trial:

@@ -10,10 +10,9 @@ from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid, ServerApp
 
 from fedgtv.errors import InputError, RunError
-from fedgtv.federation import operations, steps  # noqa: F401  (importing them registers the operations)
-from fedgtv.federation.grid import LocalContext
+from fedgtv.federation.grid import CoordinatorContext, NodeContext
 from fedgtv.federation.messages import AFTER, BEFORE, RECORD, Payload, pack, unpack
-from fedgtv.federation.node import OPERATIONS, Node, Scope
+from fedgtv.federation.node import Node, Request
 
 Config = dict[str, Any]
 NodeLoader = Callable[[Config, Config], tuple[Node, str]]
@@ -37,8 +36,8 @@ def make_server_app(run_scenario: Callable[[Grid, Config], None]) -> ServerApp:
 
     @app.main()
     def coordinate(grid: Grid, context: Context) -> None:
-        if isinstance(context, LocalContext):
-            context.resident(grid)
+        if isinstance(context, CoordinatorContext):
+            context.main(grid)
         else:
             run_scenario(grid, dict(context.run_config))
 
@@ -47,8 +46,8 @@ def make_server_app(run_scenario: Callable[[Grid, Config], None]) -> ServerApp:
 
 def _answer(message: Message, context: Context, load_node: NodeLoader) -> Message:
     request = unpack(message.content)
-    if isinstance(context, LocalContext):
-        return Message(pack(_perform(context.resident, request)), reply_to=message)
+    if isinstance(context, NodeContext):
+        return Message(pack(_perform(context.node, request)), reply_to=message)
     # What would stop a run in one process stops it here too.
     try:
         reply = _perform_afar(*load_node(context.run_config, context.node_config), request, context)
@@ -77,11 +76,11 @@ def _perform_afar(node: Node, fingerprint: str, request: Payload, context: Conte
     return reply | {"peers": context.node_config.get("num-partitions", 0)} if first else reply
 
 
-def _perform(node: Node, request: Payload) -> Payload:
-    for earlier in request.pop(BEFORE, ()):
+def _perform(node: Node, payload: Payload) -> Payload:
+    for earlier in payload.pop(BEFORE, ()):
         _perform(node, earlier)
-    name, after = request.pop("operation"), request.pop(AFTER, ())
-    if "scope" in request:
-        request["scope"] = Scope(**request["scope"])
-    reply = OPERATIONS[name](node, **request)
-    return {**reply, AFTER: {later: OPERATIONS[later](node) for later in after}} if after else reply
+    after = payload.pop(AFTER, {})
+    reply = node.perform(Request.from_payload(payload))
+    return (
+        {**reply, AFTER: {name: _perform(node, later) for name, later in after.items()}} if after else reply
+    )

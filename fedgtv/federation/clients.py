@@ -1,33 +1,39 @@
-"""What the coordinator can have the clients do, in terms of models rather than messages."""
+"""`Clients`: all that a method can have the federation do."""
 
-import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import count
-from typing import Any
+from typing import Any, Protocol, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import sparse
 
 from fedgtv.arrays import Array
 from fedgtv.config.options import Plan
 from fedgtv.data import Encoding
-from fedgtv.federation import rounds
-from fedgtv.federation.conditions.tolerance import tolerant_solver
-from fedgtv.federation.coordinator import Federation, Shapes
+from fedgtv.errors import InputError
+from fedgtv.federation import rounds as gtvmin_rounds
+from fedgtv.federation.calls import Traffic, call
+from fedgtv.federation.coordinator import Federation
+from fedgtv.federation.fetching import Fetched, fetch
 from fedgtv.federation.folds import N_FOLDS, fold_counts
-from fedgtv.federation.history import Ledger
+from fedgtv.federation.handles import Handles, Models, everyone_gets
+from fedgtv.federation.history import History
+from fedgtv.federation.hosting import rehost
 from fedgtv.federation.messages import Payload
-from fedgtv.federation.node import Scope
-from fedgtv.federation.placement import place
-from fedgtv.federation.rounds import Models, Solution
+from fedgtv.federation.node import Turn
+from fedgtv.federation.operation import Lookup, Operation
+from fedgtv.federation.operations import CandidateLosses, Evaluate, Represent
+from fedgtv.federation.replies import Reply
+from fedgtv.federation.requests import Assign, Copy
+from fedgtv.federation.resuming import Loop, repeat
+from fedgtv.federation.roster import Roster
+from fedgtv.federation.rounds import Solution, Task
+from fedgtv.federation.scope import Scope
+from fedgtv.graphs.choice import as_representation
 from fedgtv.models.base import Learner, Model, Schema
-from fedgtv.models.choice import model_for
 from fedgtv.solvers.base import Solver
 from fedgtv.solvers.choice import choose_solver
-
-MOST_PATIENCE = 10  # tuning takes at most this many times its usual rounds on a slow network
-CORRUPTED_ROUNDS = 500
-_versions = count()
 
 
 @dataclass(frozen=True)
@@ -47,52 +53,96 @@ class Scores:
         return float(values @ self.counts / self.counts.sum()) if self.counts.any() else np.nan
 
 
+class Observer(Protocol):
+    """Follows a method's final training, as its curve does."""
+
+    @property
+    def stopped(self) -> bool: ...
+
+    def begin(self) -> None: ...
+
+    def after_round(self, models: Models) -> None: ...
+
+
+@dataclass
+class Shared:
+    """What all views of one federation have in common."""
+
+    handles: Handles
+    turn: Turn | None = None
+    latest: Models | None = None
+    memo: dict[str, Any] = field(default_factory=dict)
+
+
 @dataclass(frozen=True)
-class Trainer:
-    """Every method but `solve` costs one round trip. `scope` says which rows and ridge it trains with."""
+class Clients:
+    """The federation as a method sees it. Models stay on the nodes, and the method holds handles to them.
+
+    `run`, `evaluate`, `fetch`, `represent` and `candidate_losses` take one round trip each. `new_models`,
+    `copy` and `assign` ride on the next one. Arrays with a row for each client follow ``roster.ids``.
+
+    Attributes
+    ----------
+    plan : Plan
+        The run's checked options; ``plan.options`` has them as they were given.
+    schema : Schema
+        The task, the number of classes, the shape of a row and the run's seed.
+    encoding : Encoding
+        How the user's columns and labels became the rows that models see.
+
+    Examples
+    --------
+    Federated averaging:
+
+    >>> models = clients.new_models()
+    >>> for _ in clients.rounds(100, models):
+    ...     clients.assign(models, clients.run(LocalTraining(), models)["parameters"])
+    """
 
     federation: Federation
     plan: Plan
     encoding: Encoding
     schema: Schema
-    model: Model
-    learner: Learner
-    solver: Solver
+    base_model: Model
+    base_learner: Learner
+    shared: Shared
     scope: Scope = field(default_factory=Scope)
-    barred: Array | None = None
-    """A mask of clients that are not believed, and so count for nothing in a pooled model."""
-
-    @classmethod
-    def set_up(cls, federation: Federation, plan: Plan) -> "Trainer":
-        """Fit the encoding from the nodes' sums, size the model and choose the solver."""
-        replies = federation.ask("summarise", lambda node: {})
-        summaries = [reply["summary"] for reply in replies.values()]
-        encoding = Encoding.from_summaries(summaries, task=plan.model.task if plan.model else None)
-        schema = Schema(encoding.task, encoding.n_classes, tuple(encoding.feature_shape), plan.options.seed)
-        model = plan.model or model_for(schema)
-        if model.needs_moments:
-            brief_nodes(federation, encoding, schema)
-            schema = _with_moments(federation, schema)
-        learner = model.encoded(encoding).prepare(schema)
-        solver = solver_for(plan, learner)
-        brief_nodes(federation, encoding, schema)
-        return cls(federation, plan, encoding, schema, model, learner, solver)
+    excluded: Array | None = None
+    """A mask of clients that count for nothing in a pooled model."""
+    observer: Observer | None = None
+    observed: bool = True
+    stop_after: Callable[[int, Models], bool] | None = None
+    """The tuner's say in when a loop ends."""
 
     @property
-    def ledger(self) -> Ledger:
-        return self.federation.ledger
+    def roster(self) -> Roster:
+        """The clients' ids, groups and attributes."""
+        return self.federation.roster
+
+    @property
+    def history(self) -> History:
+        return self.federation.history
 
     @property
     def n_clients(self) -> int:
-        return len(self.federation.roster.ids)
+        return len(self.roster.ids)
+
+    @property
+    def model(self) -> Model:
+        return self.scope.model(self.base_model)
+
+    @property
+    def learner(self) -> Learner:
+        """The model, sized for the data: ``size``, ``initial()``, ``convex`` and what it ``offers``."""
+        return self.scope.learner(self.base_learner)
 
     @property
     def counts(self) -> Array:
-        """Each client's rows in this scope; 0 for a lost or barred client."""
-        counts = self.federation.roster.counts.copy()
+        """Each client's training rows in this view; 0 for a lost or excluded client."""
+        counts = self.roster.counts.copy()
         counts[self.federation.lost] = 0
-        if self.barred is not None:
-            counts[self.barred] = 0
+        if self.excluded is not None:
+            counts[self.excluded] = 0
         return (
             counts
             if self.scope.fold is None
@@ -100,166 +150,315 @@ class Trainer:
         )
 
     @property
-    def honest(self) -> Array:
-        """The clients that do not lie. It is ground truth, and only says whose scores there are."""
-        if self.plan.conditions is None:
-            return np.ones(self.n_clients, bool)
-        return ~np.logical_or(*self.plan.conditions.liars(self.schema.seed, self.n_clients))
+    def scored(self) -> Array:
+        """A mask of the clients whose scores count. It is the simulator's knowledge, and not for methods."""
+        return np.ones(self.n_clients, bool)
 
-    def folds(self, most: int) -> list["Trainer"]:
-        """Trainers that each leave one fold out, for up to `most` folds that leave rows on both sides."""
-        trainers = map(self.without_fold, range(N_FOLDS))
-        return [inner for inner in trainers if 0 < inner.counts.sum() < self.counts.sum()][:most]
+    # Views of the same clients and models.
 
-    def without_fold(self, fold: int) -> "Trainer":
-        return replace(self, scope=replace(self.scope, fold=fold))
+    def without_fold(self, fold: int) -> Self:
+        """A view that trains without one of five folds, whose rows are then the "validation" rows."""
+        return replace(self.unobserved(), scope=replace(self.scope, fold=fold))
 
-    def with_ridge(self, ridge: float) -> "Trainer":
-        return replace(self, scope=replace(self.scope, ridge=ridge), learner=self.learner.with_ridge(ridge))
+    def folds(self, most: int) -> list[Self]:
+        """Views that each leave one fold out, for up to `most` folds that leave rows on both sides."""
+        views = map(self.without_fold, range(N_FOLDS))
+        return [view for view in views if 0 < view.counts.sum() < self.counts.sum()][:most]
 
-    def rehost(self, graph: sparse.csr_array) -> None:
-        """Move clients between nodes, where that is possible, so that few edges of `graph` cross."""
-        federation = self.federation
-        if federation.movable and 1 < len(federation.members) < self.n_clients and not len(federation.lost):
-            federation.members = dict(
-                zip(federation.members, place(graph, len(federation.members)), strict=True)
-            )
-            brief_nodes(federation, self.encoding, self.schema)
+    def with_ridge(self, ridge: float | None) -> Self:
+        """A view whose model has this ridge. None changes nothing."""
+        if ridge is not None and self.learner.ridge is None:
+            raise InputError(f"the model {self.model.name} has no ridge to set")
+        return self if ridge is None else replace(self, scope=replace(self.scope, ridge=ridge))
 
-    def initial(self) -> Models:
-        starts = self.learner.initial(), self.learner.initial_private()
-        return Models(*(np.tile(start, (self.n_clients, 1)) for start in starts))
+    def with_class_shares(self, pseudo_counts: Sequence[float] | None = None) -> Self:
+        """A view whose classifier adds each client's log class shares, unless the model turns them off."""
+        wanted = self.schema.task != "regression" and (True if pseudo_counts is None else pseudo_counts)
+        return replace(self, scope=replace(self.scope, class_shares=wanted))
+
+    def excluding(self, clients: Array | None) -> Self:
+        """A view in which the marked clients have no rows in `counts`, and no say in a pooled model."""
+        return replace(self, excluded=clients)
+
+    def unobserved(self) -> Self:
+        """A view for work whose models are not yet the method's. Its rounds count, but are not scored."""
+        if self.observer:
+            self.observer.begin()
+        return replace(self, observed=False, stop_after=None)
+
+    def like(self, models: Models) -> Self:
+        """The view in which `models` were trained, with this one's rows."""
+        return replace(self, scope=replace(models.scope, fold=self.scope.fold))
+
+    # Models.
+
+    def new_models(self) -> Models:
+        """A model for each client, all at the initial parameters."""
+        return self.shared.handles.new(self.scope, everyone_gets(self.learner.initial(), self.n_clients))
+
+    def copy(self, models: Models) -> Models:
+        """New models with the same parameters and personal state."""
+        copied = self.shared.handles.new(models.scope, models.assigned)
+        copied.changes, copied.owed_bytes = models.changes, models.owed_bytes
+        self.federation.tell(lambda node: Copy(models.scope, models.key, copied.key))
+        return copied
+
+    def load(self, parameters: Array, personal: Array) -> Models:
+        """Models as `fetch_whole` gave them, such as those of a finished run."""
+        stored = {"parameters": parameters, "personal": personal, "state": {}}
+        dump = {"$models": stored, "scope": vars(self.scope), "assigned": None, "owed_bytes": 0}
+        return self.shared.handles.load(self.new_models(), dump)
+
+    def assign(self, models: Models, parameters: ArrayLike, picks: ArrayLike | None = None) -> None:
+        """Set the clients' parameters. A client downloads its own when it next takes part.
+
+        Parameters
+        ----------
+        models : Models
+        parameters : array of shape (size,), (clients, size) or (rows, size)
+            One vector for all, one for each client, or with `picks` a table.
+        picks : array of int, of shape (clients,), optional
+            The row of the table that each client gets.
+        """
+        table, n = np.array(parameters, ndmin=2), self.n_clients
+        if picks is None:
+            picks = np.arange(n) if len(table) == n else np.zeros(n * (len(table) == 1), np.int8)
+        given, size = Lookup(table, np.array(picks)), self.learner.size
+        if table.shape[1:] != (size,) or given.picks.shape != (n,):
+            raise InputError(f"assign takes {size:,} parameters for all or for each of {n:,} clients")
+        members = self.federation.members
+        self.federation.tell(lambda node: Assign(self.scope, models.key, **vars(given.of(members[node]))))
+        models.note_change(self.scope, given)
+        models.owed_bytes, self.shared.latest = self.learner.initial().nbytes, models
+
+    def fetch(self, models: Models) -> Array:
+        """The parameters, of shape (clients, size). A lost client has the initial ones."""
+        return models.assigned.picked if models.assigned else self.fetch_whole(models, False).parameters
+
+    def fetch_whole(self, models: Models, personal: bool = True) -> Fetched:
+        """The parameters and, with `personal`, all else that the clients' predictions need."""
+        fetched = fetch(self.federation, self.like(models).learner, models, personal)
+        self.history.record(fetched.parameters.nbytes)
+        return fetched
+
+    # Rounds.
+
+    def rounds(
+        self,
+        limit: int,
+        models: Models | None = None,
+        state: dict[str, Any] | None = None,
+        *,
+        everyone: bool = False,
+    ) -> Iterator[int]:
+        """Count a method's rounds from 1. Participation, curves, callbacks and checkpoints happen here.
+
+        Inside the loop, `run` reaches only the clients that take part in the round, and a round in which
+        none does is skipped. Outside any loop it waits for every client.
+
+        Parameters
+        ----------
+        limit : int
+            The most rounds. A callback or the tuner may end the loop earlier.
+        models : Models, optional
+            What the curve scores after a round; by default the models last run on or assigned to.
+        state : dict, optional
+            All else that the loop carries from round to round: numbers, arrays and handles. With it, even an
+            empty one, an interrupted run resumes in mid-loop. Without it, the loop starts again.
+        everyone : bool, default=False
+            Whether each round waits until every client's message has arrived whole, as exact sums need.
+        """
+        shared, outer, observer = self.shared, self.shared.turn, self.observer
+        if observer:
+            observer.begin()
+        loop = Loop(
+            shared.handles, limit, models, state if self.scope.fold is None and outer is None else None
+        )
+        try:
+            for number in range(loop.resume() + 1, limit + 1):
+                if observer and observer.stopped:
+                    break
+                shared.turn = Turn(number, everyone)
+                heard = self._attendance(shared.turn)[0]
+                if everyone or heard.all() or self.counts[heard].any():
+                    yield number
+                else:
+                    self.history.record(0)
+                shared.turn = outer
+                if self._ends_after(number, models or shared.latest):
+                    break
+                loop.save_if_due(number)
+        finally:
+            shared.turn = outer
+
+    def run(self, operation: Operation, models: Models | None = None, *, among: Array | None = None) -> Reply:
+        """One round trip: run `operation` on the nodes, and combine their replies.
+
+        Parameters
+        ----------
+        operation : Operation
+        models : Models, optional
+            What it works on; by default initial models that are then dropped.
+        among : array of bool, of shape (clients,), optional
+            The clients to ask, of those that take part. If that leaves none, the reply is empty.
+
+        Returns
+        -------
+        Reply
+            A dict of the combined arrays. Its attribute `heard` marks the clients that took part.
+        """
+        turn, own = self.shared.turn, models or self.new_models()
+        heard, sending = (mask if among is None else mask & among for mask in self._attendance(turn))
+        own.note_change(self.scope)
+        reply, traffic = call(self.federation, operation, self.scope, own.key, heard, turn)
+        owed, own.owed_bytes = np.sum(own.owed_bytes * sending), own.owed_bytes * ~sending
+        self._record(traffic, int(owed), sending, turn)
+        self.shared.latest = models or self.shared.latest
+        return reply
 
     def solve(
         self,
+        models: Models,
         graph: sparse.csr_array,
         alpha: float,
-        start: Models | None = None,
         *,
-        tol: float,
+        tol: float | None = None,
         max_rounds: int | None = None,
-        resumable: bool = False,
+        final: bool = False,
     ) -> Solution:
-        coupling = graph * alpha if alpha else sparse.csr_array(graph.shape)
-        if start is None:
-            start = self.initial()
-        elif self.learner.convex and (alone := np.diff(coupling.indptr) == 0).any():
-            # Only a cold start gives a client without neighbours its minimum-norm fit.
-            start = replace(start, shared=np.where(alone[:, None], self.learner.initial(), start.shared))
-        solver, conditions = self.solver, self.plan.conditions
-        if conditions and not coupling.nnz:  # nothing is sent, so the network does not matter
-            solver, conditions = choose_solver(self.plan.solver, self.learner, self.plan.penalty), None
-        budget = max_rounds or solver.default_rounds
-        if conditions and not (resumable and max_rounds):  # only the user's own limit is kept to the round
-            if conditions.corrupted:  # fresh noise in every round leaves nothing to converge to
-                budget = min(budget, CORRUPTED_ROUNDS)
-            budget = math.ceil(budget * min(1 + conditions.lag, MOST_PATIENCE))
-        limits: dict[str, Any] = {"tol": tol, "max_rounds": budget, "resumable": resumable}
-        return rounds.solve(
-            self.federation, solver, coupling, self.scope, start, conditions, self.schema.seed, **limits
-        )
+        """Take `models` to the GTVMin solution on `graph`, with the run's penalty and solver.
 
-    def account(self) -> dict[str, Any] | None:
+        Parameters
+        ----------
+        models : Models
+            The start, which becomes the solution.
+        graph : sparse matrix of shape (clients, clients)
+            Symmetric, with positive weights and an empty diagonal.
+        alpha : float
+        tol : float, optional
+            By default the run's.
+        max_rounds : int, optional
+            By default the solver's.
+        final : bool, default=False
+            Whether this is the run's last solve, which a resumed run may take further.
+        """
+        coupling = sparse.csr_array(graph * alpha if alpha else graph.shape)
+        solver, limit = self._solver_and_limit(bool(coupling.nnz), max_rounds, final)
+        if self.observer:
+            self.observer.begin()
+        task = Task(
+            solver,
+            coupling,
+            self.scope,
+            models,
+            self.learner.initial(),
+            self.plan.options.tol if tol is None else tol,
+            limit,
+            final,
+            edge_bytes=self._edge_bytes,
+            after_round=lambda: self._ends_after(None, models),
+            fetch=lambda: self.fetch(models),
+        )
+        models.owed_bytes, self.shared.latest = 0, models
+        return gtvmin_rounds.solve(self.federation, task)
+
+    def place_for(self, graph: sparse.csr_array | None) -> None:
+        """Move clients between nodes, where a simulation allows it, so that few edges of `graph` cross."""
+        rehost(self.shared.handles, graph, self.encoding, self.schema)
+
+    @property
+    def solver(self) -> Solver:
+        """What `solve` uses. Raises `InputError` if the run's solver does not suit the model."""
+        return choose_solver(self.plan.solver, self.learner, self.plan.penalty)
+
+    # Measurements.
+
+    def measure(self, operation: Operation, models: Models, *, counted: bool = True) -> Reply:
+        """Run an operation that scores `models` and leaves them alone. No simulated condition delays it."""
+        reply, traffic = call(
+            self.federation, operation, self.like(models).scope, models.key, self.scored, None
+        )
+        if counted:
+            self.history.record(traffic.other_bytes * self.n_clients)
+        return reply
+
+    def evaluate(self, models: Models, rows: str) -> Scores:
+        """Score each client's model on its "train", "validation" or "test" rows."""
+        if rows not in ("train", "test", *["validation"] * (self.scope.fold is not None)):
+            raise InputError(f'rows must be "train", "test" or, without a fold, "validation"; not {rows!r}')
+        return Scores(**self.measure(Evaluate(rows), models))
+
+    def represent(self, settings: Payload | None = None) -> Array:
+        """A vector for each client: the run's representation, or the built-in one that `settings` names."""
+        chosen = (
+            self.plan.representation_for(self.schema) if settings is None else as_representation(settings)
+        )
+        return chosen.points(self.run(Represent(settings))["vectors"], self.schema)
+
+    def candidate_losses(self, table: Array, picks: Array, models: Models | None = None) -> Array:
+        """(clients, c): client i's loss under each of ``table[picks[i]]``; `models` has its personal state."""
+        return self.run(CandidateLosses(Lookup(table, picks)), models)["losses"]
+
+    # Keeping work.
+
+    def checkpointed(self, name: str, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """The dict that `compute` gives, from a checkpoint if an earlier attempt at the run got this far.
+
+        It may hold numbers, texts, arrays and handles, and must hold every handle that `compute` changes.
+        """
+        return self.repeat(name, {}, lambda _: {**compute(), "done": True})
+
+    def repeat(
+        self, name: str, state: dict[str, Any], advance: Callable[[dict[str, Any]], dict[str, Any]]
+    ) -> dict[str, Any]:
+        """Apply `advance` to `state` until that has a true "done", with checkpoints on the way."""
+        return repeat(self.shared.handles, name, state, advance)
+
+    def once(self, name: str, compute: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        """Like `checkpointed`, for work that all of a method's trials on the same rows share.
+
+        `name` must tell apart whatever the work depends on. Copy a handle in the result before changing it.
+        """
+        key, view = f"{self.scope.fold} {name}", replace(self, stop_after=None)
+        if key not in self.shared.memo:
+            tuning = self.scope.fold is not None  # the tuner's own checkpoints hold the memo
+            self.shared.memo[key] = (
+                compute(view) if tuning else self.checkpointed("once", lambda: compute(view))
+            )
+        return self.shared.memo[key]
+
+    # Simulated conditions and privacy override what follows.
+
+    def objection(self, method: Any) -> str | None:
+        """Why `method` cannot run here, as the end of a sentence."""
+        return None
+
+    def guarantee(self) -> dict[str, Any] | None:
         """The run's privacy guarantee, if it has one."""
         return None
 
-    def evaluate(self, models: Models, kind: str) -> Scores:
-        """Score each client's model on its "train", "validation" or "test" rows."""
-        shapes: Shapes = {"loss": (), "score": (), "counts": ()}
-        answer = self._gather("evaluate", vars(models), shapes, kind=kind)
-        for values in answer.values():  # liars report no scores
-            values[~self.honest] = 0
-        return Scores(**answer)
+    def _attendance(self, turn: Turn | None) -> tuple[Array, Array]:
+        """Masks of the clients that are heard, and of those that send, whether or not it arrives."""
+        everyone = np.ones(self.n_clients, bool)
+        return everyone, everyone
 
-    def local_objective(self, models: Models) -> Array:
-        """L_i, as it stands in the GTVMin objective."""
-        return self._gather("local_objective", vars(models), {"value": ()})["value"]
+    def _record(self, traffic: Traffic, owed: int, sending: Array, turn: Turn | None) -> None:
+        each = traffic.other_bytes + sum(length * size for length, size in traffic.vectors)
+        self.history.record(owed + each * int(sending.sum()))
 
-    def steepness(self) -> tuple[Array, Array]:
-        """Each client's loss and squared gradient norm at the shared starting point."""
-        answer = self._gather("steepness", {}, {"value": (), "slope": ()})
-        return answer["value"], answer["slope"]
+    def _solver_and_limit(self, has_edges: bool, max_rounds: int | None, final: bool) -> tuple[Solver, int]:
+        solver = choose_solver(self.plan.solver, self.learner, self.plan.penalty)
+        return solver, max_rounds or solver.default_rounds
 
-    def represent(self, spec: Payload | None = None) -> Array:
-        return self._gather("represent", {"private": self.initial().private}, {"vectors": (-1,)}, spec=spec)[
-            "vectors"
-        ]
+    def _edge_bytes(self, coupling: sparse.csr_array, number: int, began: int) -> int:
+        return int(coupling.nnz * self.learner.initial().nbytes)
 
-    def local_pass(
-        self, models: Models, anchor: Array, strength: Array, first: int, passes: int = 1
-    ) -> Models:
-        """Each client runs `Losses.proximal` for rounds `first`, `first` + 1, ... on a vector sent to it."""
-        each = {**vars(models), "anchor": anchor, "strength": strength}
-        shapes = {name: array.shape[1:] for name, array in vars(models).items()}
-        return Models(**self._gather("local_pass", each, shapes, anchor.nbytes, first=first, count=passes))
-
-    def candidate_losses(self, table: Array, picks: Array, private: Array) -> Array:
-        """(n, c): each client's loss on its own rows under the vectors `table[picks[i]]`."""
-        federation = self.federation
-        shapes = {"losses": picks.shape[1:]}
-        requests = self.table_requests(table, picks, private)
-        replies = federation.ask(
-            "score_candidates", lambda node: requests[node][1], federation.per_client(shapes)
-        )
-        self.ledger.record(picks.size * (table[0].nbytes + 8), federation.wire_bytes)
-        return federation.stack(replies, shapes)["losses"]
-
-    def table_requests(self, table: Array, picks: Array, private: Array) -> dict[int, tuple[Array, Payload]]:
-        """For each node, which rows of `table` its clients pick, and a request that holds only those."""
-        requests = {}
-        for node, members in self.federation.members.items():
-            needed = np.zeros(len(table), bool)
-            needed[picks[members]] = True
-            local_picks = (np.cumsum(needed, dtype=np.int32) - 1)[picks[members]]
-            request = {"table": table[needed], "picks": local_picks, "private": private[members]}
-            requests[node] = np.flatnonzero(needed), {"scope": vars(self.scope), **request}
-        return requests
-
-    def export(self, models: Models) -> list[bytes] | None:
-        """What the clients' predictions need besides their vectors; empty for a lost client."""
-        if self.learner.parametric:
-            return None
-        federation, exported = self.federation, [b""] * self.n_clients
-        scope = {"scope": vars(self.scope)}
-
-        def sound(node: int, reply: Payload) -> bool:
-            items = reply.get("exported")
-            whole = isinstance(items, list) and len(items) == len(federation.members[node])
-            return whole and all(isinstance(item, np.ndarray) for item in reply["exported"])
-
-        for node, reply in federation.ask(
-            "export", lambda node: scope | federation.rows_for(node, vars(models)), sound=sound
-        ).items():
-            for client, item in zip(federation.members[node], reply["exported"], strict=True):
-                exported[client] = item.tobytes()
-        return exported
-
-    def _gather(
-        self, operation: str, each: dict[str, Array], shapes: Shapes, sent: int = 0, **common: Any
-    ) -> Payload:
-        return self.federation.gather(operation, each, shapes, sent, scope=vars(self.scope), **common)
-
-
-def solver_for(plan: Plan, learner: Learner) -> Solver:
-    return (tolerant_solver if plan.conditions else choose_solver)(plan.solver, learner, plan.penalty)
-
-
-def brief_nodes(federation: Federation, encoding: Encoding, schema: Schema) -> None:
-    setup = {
-        "encoding": encoding.to_dict(),
-        "schema": vars(schema),
-        "mean_count": federation.roster.counts.mean(),
-        "n_clients": len(federation.roster.ids),
-        "version": next(_versions),
-    }
-    federation.tell("set_up", lambda node: {**setup, "positions": federation.members[node]})
-
-
-def _with_moments(federation: Federation, schema: Schema) -> Schema:
-    width = int(np.prod(schema.feature_shape))
-    shapes = {"first": (width,), "second": (width, width)}
-    replies = federation.ask("feature_sums", lambda node: {}, lambda node: shapes).values()
-    mean, second = (sum(reply[name] for reply in replies) / federation.roster.counts.sum() for name in shapes)
-    return replace(
-        schema, feature_mean=mean.tolist(), feature_covariance=(second - np.outer(mean, mean)).tolist()
-    )
+    def _ends_after(self, number: int | None, models: Models | None) -> bool:
+        """`number` is None in a solve, which the tuner does not cut short."""
+        if models is None:
+            return False
+        if self.observer and self.observed:
+            self.observer.after_round(models)
+        if self.observer and self.observer.stopped:
+            return True
+        return bool(number and self.stop_after and self.stop_after(number, models))

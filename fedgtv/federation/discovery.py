@@ -9,6 +9,7 @@ from fedgtv.data import Encoding
 from fedgtv.errors import InputError, RunError
 from fedgtv.federation.coordinator import Federation, polls
 from fedgtv.federation.messages import AFTER, MALFORMED, Payload
+from fedgtv.federation.requests import Describe, Summarise
 from fedgtv.federation.roster import Roster
 
 
@@ -45,8 +46,8 @@ def _describe(federation: Federation, count: int) -> dict[int, Payload]:
             break
     else:
         raise RunError(f"only {len(nodes)} of {count} nodes connected within {federation.timeout:g} seconds")
-    federation.foresee("summarise")
-    replies, faults = federation.exchange("describe", {node: {} for node in nodes})
+    federation.prefetch(Summarise())
+    replies, faults = federation.exchange(dict.fromkeys(nodes, Describe()))
     faults |= {node: "its reply is malformed" for node, reply in replies.items() if not _is_sound(reply)}
     for reason in faults.values():
         raise RunError(f"a node failed before the run began: {reason}")

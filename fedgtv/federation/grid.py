@@ -1,8 +1,7 @@
 """A Flower `Grid` inside the caller's process. No other module touches Flower's private names."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import count
-from typing import Any
 
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
@@ -10,16 +9,26 @@ from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
+from fedgtv.federation.node import Node
+
 RUN_ID = 1
 COORDINATOR_ID = 1
 
 
-class LocalContext(Context):
-    """The context of an app in this process, where `resident` can stay alive between messages."""
+class NodeContext(Context):
+    """The context of a node in this process, which stays alive between messages."""
 
-    def __init__(self, node_id: int, resident: Any) -> None:
-        super().__init__(RUN_ID, node_id, {}, RecordDict(), {})
-        self.resident = resident
+    def __init__(self, node: Node) -> None:
+        super().__init__(RUN_ID, node.index, {}, RecordDict(), {})
+        self.node = node
+
+
+class CoordinatorContext(Context):
+    """The context of a `ServerApp` in this process, which is handed its job in place of a scenario."""
+
+    def __init__(self, main: Callable[[Grid], None]) -> None:
+        super().__init__(RUN_ID, COORDINATOR_ID, {}, RecordDict(), {})
+        self.main = main
 
 
 class InProcessGrid(Grid):

@@ -1,4 +1,4 @@
-"""The record of a run's round trips, and its phases, which a resumed run skips."""
+"""The record of a run's round trips and curves, which goes into every checkpoint."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,14 +14,20 @@ Watcher = Callable[[str, int, float], None]
 Tree = dict[str, Any]
 
 
-class Ledger:
+class History:
     """`bytes` counts what clients would exchange if each had its own node; `wire_bytes` what nodes did."""
 
     def __init__(self, checkpoints: Checkpoints, watcher: Watcher | None = None) -> None:
         self.checkpoints, self.watcher = checkpoints, watcher
         self.phase = "set-up"
+        self.wire_bytes = 0
+        """What the nodes have exchanged since the last row."""
+        self.rounds = self.bytes = 0
+        """The totals so far. A round trip that waits for absent clients takes several rounds."""
+        self.curves: dict[str, Tree] = {}
+        """The state of each method's curve."""
         self._phases: list[str] = []
-        self._numbers: list[tuple[float, float, float]] = []
+        self._numbers: list[tuple[float, ...]] = []
 
     def __len__(self) -> int:
         return len(self._phases)
@@ -31,43 +37,27 @@ class Ledger:
         """Where the run stands. A run is deterministic, so the phases of its rounds so far tell."""
         return f"{len(self)}-{crc32(' '.join(self._phases).encode()):08x}"
 
-    def record(self, client_bytes: float, wire_bytes: float, residual: float = np.nan) -> None:
+    def record(self, client_bytes: int, residual: float = np.nan, rounds: int = 1) -> None:
+        self.rounds, self.bytes = self.rounds + rounds, self.bytes + int(client_bytes)
         self._phases.append(self.phase)
-        self._numbers.append((residual, client_bytes, wire_bytes))
+        self._numbers.append((self.rounds, residual, int(client_bytes), self.wire_bytes))
+        self.wire_bytes = 0
         if self.watcher:
-            self.watcher(self.phase, len(self), residual)
-
-    def bytes_between(self, start: int, end: int) -> int:
-        return int(sum(client_bytes for _, client_bytes, _ in self._numbers[start:end]))
+            self.watcher(self.phase, self.rounds, residual)
 
     def table(self) -> pd.DataFrame:
-        table = pd.DataFrame(self._numbers, columns=["residual", "bytes", "wire_bytes"])
-        table.insert(0, "phase", self._phases)
-        table.insert(0, "round", np.arange(1, len(self) + 1))
-        return table.astype({"bytes": "int64", "wire_bytes": "int64"})
+        table = pd.DataFrame(self._numbers, columns=["round", "residual", "bytes", "wire_bytes"])
+        table.insert(1, "phase", self._phases)
+        return table.astype(dict.fromkeys(("round", "bytes", "wire_bytes"), "int64"))
 
     def save(self, name: str, content: Tree) -> None:
         if self.checkpoints.folder:
-            self.checkpoints.save(
-                name, {**content, "$phases": self._phases, "$numbers": np.array(self._numbers)}
-            )
+            own = {"phases": self._phases, "numbers": np.array(self._numbers), "curves": self.curves}
+            self.checkpoints.save(name, {**content, "$history": own | {"totals": [self.rounds, self.bytes]}})
 
     def rewind_to(self, saved: Tree) -> Tree:
         """Take up the record where a checkpoint left it, and return the checkpoint's content."""
-        self._phases, self._numbers = saved.pop("$phases"), list(map(tuple, saved.pop("$numbers").tolist()))
+        own = saved.pop("$history")
+        self._phases, self._numbers = own["phases"], list(map(tuple, own["numbers"].tolist()))
+        self.curves, (self.rounds, self.bytes) = own["curves"], own["totals"]
         return saved
-
-    def stage(self, name: str, compute: Callable[[], Tree]) -> Tree:
-        """The result of `compute`, from the checkpoint if an earlier attempt got this far."""
-        return self.repeat(name, {}, lambda _: {**compute(), "done": True})
-
-    def repeat(self, name: str, state: Tree, advance: Callable[[Tree], Tree]) -> Tree:
-        """Apply `advance` until the state says "done", with checkpoints on the way."""
-        name = f"{self.position}-{name}"
-        if saved := self.checkpoints.load(name):
-            state = self.rewind_to(saved)
-        while not state.get("done"):
-            state = advance(state)
-            if state.get("done") or self.checkpoints.due:
-                self.save(name, state)
-        return state

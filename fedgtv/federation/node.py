@@ -1,60 +1,54 @@
-"""A Flower node and the clients that it hosts."""
+"""A Flower node, the clients that it hosts, and the base of everything that it can be asked."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from fedgtv.arrays import Array
 from fedgtv.config.options import Plan
-from fedgtv.config.privacy.coverage import uncovered
 from fedgtv.data import Encoding, FederatedData, Rows
-from fedgtv.federation.conditions.attacks import Liars
 from fedgtv.federation.folds import row_folds
+from fedgtv.federation.local import LocalClients, LocalModels
 from fedgtv.federation.messages import Payload
-from fedgtv.federation.privacy.surrogate import Surrogate
+from fedgtv.federation.scope import Scope
 from fedgtv.models.base import Learner, Losses, Schema, Shard
 from fedgtv.models.choice import model_for
-
-Operation = Callable[..., Payload]
-OPERATIONS: dict[str, Operation] = {}
-_OPEN: dict[str, Operation] = {}
-_PRIVATE: dict[str, Operation] = {}
+from fedgtv.solvers.base import Scalars, Solver, State
+from fedgtv.solvers.problem import Heard, Problem
 
 
-def operation(function: Operation) -> Operation:
-    """Let the coordinator call `function(node, **payload)` by its name, unless the run is private."""
-    return _register(_OPEN, function)
+class Request(ABC):
+    """A message of the engine itself, as a dataclass. Methods send an `Operation`, which `Apply` carries."""
 
+    name: ClassVar[str]
+    kinds: ClassVar[dict[str, type["Request"]]] = {}
 
-def private_operation(function: Operation) -> Operation:
-    """Let the coordinator of a private run call `function(node, budget, **payload)` by its name."""
-    return _register(_PRIVATE, function)
+    def __init_subclass__(cls, name: str) -> None:
+        cls.name, cls.kinds[name] = name, cls
 
+    @abstractmethod
+    def perform(self, node: "Node") -> Payload: ...
 
-def _register(table: dict[str, Operation], function: Operation) -> Operation:
-    table[function.__name__] = function
-    OPERATIONS[function.__name__] = partial(_perform, function.__name__)
-    return function
+    def to_payload(self) -> Payload:
+        fields = {key: vars(value) if key == "scope" else value for key, value in vars(self).items()}
+        return {"operation": self.name, **fields}
 
-
-def _perform(name: str, node: "Node", /, **payload: Any) -> Payload:
-    """The node's own plan decides, not the request."""
-    if node.plan.budget is None:
-        return _OPEN[name](node, **payload)
-    if name not in _PRIVATE:
-        raise uncovered(f"the operation {name!r}", "the node refuses it")
-    return _PRIVATE[name](node, node.plan.budget, **payload)
+    @classmethod
+    def from_payload(cls, payload: Payload) -> "Request":
+        fields = {key: Scope(**value) if key == "scope" else value for key, value in payload.items()}
+        return cls.kinds[fields.pop("operation")](**fields)
 
 
 @dataclass(frozen=True)
-class Scope:
-    """What an operation trains on: all training rows or those outside one fold, and the model's ridge."""
+class Turn:
+    """The round of a method's loop that an operation belongs to."""
 
-    fold: int | None = None
-    ridge: float | None = None
+    number: int
+    everyone: bool
+    """Whether the round waits until every client's message has arrived whole."""
 
 
 class Node:
@@ -69,6 +63,9 @@ class Node:
         self.saved: dict[str, Any] = {}
         self._memo: dict[str, tuple[Any, Any]] = {}
 
+    def perform(self, request: Request) -> Payload:
+        return request.perform(self)
+
     def memo(self, name: str, version: Any, build: Callable[[], Any]) -> Any:
         """Keep the result of `build` until the node is set up anew or `version` changes."""
         version = self.saved["setup"]["version"], version
@@ -76,6 +73,9 @@ class Node:
             self._memo.pop(name, None)
             self._memo[name] = version, build()
         return self._memo[name][1]
+
+    def forget(self, name: str) -> None:
+        self._memo.pop(name, None)
 
     @property
     def first_data(self) -> FederatedData:
@@ -101,8 +101,8 @@ class Node:
         )
 
     @property
-    def row_learner(self) -> Learner:
-        """The model itself, whose losses read rows."""
+    def model_learner(self) -> Learner:
+        """The run's model, sized for the data."""
 
         def prepare() -> Learner:
             model = self.plan.model or model_for(self.schema)
@@ -111,31 +111,59 @@ class Node:
         return self.memo("learner", None, prepare)
 
     def learner(self, scope: Scope) -> Learner:
-        """What solvers train: the model, or in a private run its surrogate."""
-        learner = self.row_learner
-        if self.plan.privacy:
-            return Surrogate(learner, self.plan.privacy.step_size, self.saved.get("centres"))
-        return learner if scope.ridge is None else learner.with_ridge(scope.ridge)
+        """What operations and solvers train."""
+        return scope.learner(self.model_learner)
 
-    def losses(self, scope: Scope, private: Array | None = None) -> Losses:
-        """The clients' losses, holding `private` if that is given."""
-        version = scope, self.saved.get("spent", {}).get("gradient")
-        losses = self.memo("losses", version, lambda: self._build_losses(scope))
-        if private is not None:
-            losses.private = private.copy()
-        return losses
+    def losses(self, scope: Scope) -> Losses:
+        return self.memo("losses", scope, lambda: self.learner(scope).losses(self._training_shard(scope)))
 
-    def liars(self, scope: Scope) -> Liars | None:
-        """Which clients lie and how; None on a sound network."""
-        if (conditions := self.plan.conditions) is None:
-            return None
-        known = conditions, self.plan.options.seed, self.saved["setup"]["n_clients"]
-        return self.memo("liars", scope, lambda: Liars(*known, self.learner(scope), self.losses(scope).shard))
+    def models(self, key: str, scope: Scope) -> LocalModels:
+        """The models behind a handle. They are the initial ones until something changes them."""
+        stored = self.saved["models"]
+        if key not in stored:
+            self.keep(key, LocalModels.initial(self.learner(scope), self.shard.rows.n_clients))
+        return LocalModels(**stored[key])
 
-    def told(self, scope: Scope, W: Array, time: int) -> Array:
-        """The clients' vectors as they give them out."""
-        liars = self.liars(scope)
-        return liars.tell(W, time) if liars else W
+    def keep(self, key: str, models: LocalModels) -> None:
+        self.saved["models"][key] = dict(vars(models))
+
+    def local_clients(self, scope: Scope, among: Array | None, turn: Turn | None) -> LocalClients:
+        """What an operation sees of the clients at the places `among`, or of all."""
+        learner = self.learner(scope)
+
+        def some_losses(places: Array) -> Losses:
+            shard = self.memo("training shard", scope, lambda: self._training_shard(scope))
+            ids = [shard.ids[place] for place in places]
+            return learner.losses(
+                Shard(shard.rows.take(places), shard.weights[places], shard.positions[places], ids)
+            )
+
+        def rows(kind: str) -> Rows:
+            if kind == "train":
+                return losses.shard.rows
+            return self.rows(kind, scope) if among is None else self.rows(kind, scope).take(among)
+
+        losses = (
+            self.losses(scope)
+            if among is None
+            else self.memo("some losses", (scope, among.tobytes()), lambda: some_losses(among))
+        )
+        return LocalClients(losses, learner, self.schema, self.plan, turn.number if turn else 0, rows)
+
+    # Simulated conditions override the next three.
+
+    def given_out(self, vectors: Array, clients: LocalClients, time: int) -> Array:
+        """A vector for each client, as the client gives it out."""
+        return vectors
+
+    def delivered(self, vectors: Array, name: str, clients: LocalClients, models: LocalModels) -> Array:
+        """What reaches the coordinator of the vectors that clients send as `name` in a round."""
+        return vectors
+
+    def solver_round(
+        self, solver: Solver, problem: Problem, state: State, outsiders: Array, order: Scalars
+    ) -> dict[str, float]:
+        return solver.node_step(problem, state, Heard(problem, state["send"], outsiders), order)
 
     @property
     def _folds(self) -> Array:
@@ -147,8 +175,8 @@ class Node:
         train, test = data.encode(Encoding.from_dict(setup["encoding"]))
         return Shard(train, np.ones(data.n_clients), setup["positions"], data.client_ids), test
 
-    def _build_losses(self, scope: Scope) -> Losses:
+    def _training_shard(self, scope: Scope) -> Shard:
         shard = self.shard if scope.fold is None else self.shard.where(self._folds != scope.fold)
         if self.plan.options.weight_by_rows:
             shard = replace(shard, weights=shard.rows.counts / self.saved["setup"]["mean_count"])
-        return self.learner(scope).losses(shard)
+        return shard

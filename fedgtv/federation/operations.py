@@ -1,119 +1,159 @@
-"""What a node does outside GTVMin rounds. With `steps`, this is all that leaves a node without privacy."""
+"""The operations that come with fedgtv."""
+
+from dataclasses import dataclass
 
 import numpy as np
 
 from fedgtv.arrays import Array
+from fedgtv.federation.local import LocalClients, LocalModels
 from fedgtv.federation.messages import Payload
-from fedgtv.federation.node import Node, Scope, operation
-from fedgtv.federation.privacy import node as private_operations  # noqa: F401  (importing them registers them)
-from fedgtv.federation.roster import Roster
+from fedgtv.federation.operation import Lookup, Operation
+from fedgtv.federation.replies import Each, Mean, Reduction, Sum, Total
 from fedgtv.graphs.choice import as_representation
 
 WORST_LOSS = 1e100  # stands in for a loss that overflowed on somebody else's model
 
 
-@operation
-def describe(node: Node) -> Payload:
-    return {
-        "index": node.index,
-        "movable": node.partition is not None,
-        "roster": Roster.of(node.first_data).to_payload(),
-        "fingerprint": node.source.fingerprint(),
-    }
+@dataclass(frozen=True)
+class LocalTraining(Operation):
+    """Each client trains on its mean loss + ``strength / 2 * ||w - anchor||^2``.
+
+    A pass is a network's `local_steps` of its optimiser. For a convex model it is the minimiser, or a step
+    towards it that needs no step size.
+
+    Parameters
+    ----------
+    passes : int, default=1
+    strength : float, default=0
+    send : {"mean", "each", None}, default="mean"
+        What the reply holds as "parameters": their mean, weighted by rows, every client's, or nothing.
+    keep_anchor : bool, default=False
+        The anchor is where the client starts. With this it stays where the first such operation started.
+    first_pass : int, optional
+        The number of the first pass, which sets mini-batches and the learning rate's decay. By default it
+        follows from the round.
+    groups : PerClient, optional
+        A number below `n_groups` for each client, to get a mean for each group.
+    n_groups : int, optional
+
+    Examples
+    --------
+    >>> average = clients.run(LocalTraining(passes=2), models)["parameters"]
+    """
+
+    passes: int = 1
+    strength: float = 0.0
+    send: str | None = "mean"
+    keep_anchor: bool = False
+    first_pass: int | None = None
+    groups: Array | None = None
+    n_groups: int | None = None
+
+    def run(self, node: LocalClients, models: LocalModels) -> dict[str, Reduction]:
+        W = anchor = models.parameters
+        if self.keep_anchor:
+            anchored = models.state.get("anchored", np.zeros(len(W), bool))
+            anchor = np.where(anchored[:, None], models.state.get("anchor", W), W)
+            models.state |= {"anchor": anchor, "anchored": np.ones(len(W), bool)}
+        strength = self.strength * np.where(node.counts > 0, node.losses.shard.weights, 1.0)
+        first = self.first_pass or max(node.round - 1, 0) * self.passes + 1
+        for number in range(first, first + self.passes):
+            W = node.losses.proximal(anchor, strength, W, number)
+        models.parameters = W
+        sent = {"mean": Mean(W, None, self.groups, self.n_groups), "each": Each(W)}
+        return {"parameters": sent[self.send]} if self.send else {}
 
 
-@operation
-def summarise(node: Node) -> Payload:
-    return {"summary": node.first_data.summary()}
+@dataclass(frozen=True)
+class Evaluate(Operation):
+    """Each client's mean loss and mean score on its "train", "validation" or "test" rows."""
+
+    rows: str
+
+    measures = True
+
+    def run(self, node: LocalClients, models: LocalModels) -> dict[str, Reduction]:
+        rows = node.rows(self.rows)
+        loss, score = node.losses.evaluate(models.parameters, rows)
+        return {"loss": Each(_capped(loss)), "score": Each(_capped(score)), "counts": Each(rows.counts)}
 
 
-@operation
-def set_up(node: Node, **setup: Payload) -> Payload:
-    node.saved = {"setup": setup}
-    return {}
+@dataclass(frozen=True)
+class LocalObjective(Operation):
+    """L_i, as it stands in the GTVMin objective."""
+
+    measures = True
+
+    def run(self, node: LocalClients, models: LocalModels) -> dict[str, Reduction]:
+        return {"value": Each(node.losses.value(models.parameters))}
 
 
-@operation
-def feature_sums(node: Node) -> Payload:
-    X = node.shard.rows.X
-    X = X.reshape(len(X), int(np.prod(X.shape[1:]))).astype(float)
-    return {"first": X.sum(axis=0), "second": X.T @ X}
+@dataclass(frozen=True)
+class Steepness(Operation):
+    """The size of the clients' losses and of their squared gradients, as means over the clients."""
+
+    measures = True
+
+    def run(self, node: LocalClients, models: LocalModels) -> dict[str, Reduction]:
+        W, ones = models.parameters, np.ones(len(node.counts))
+        slopes = np.square(node.losses.gradient(W), dtype=float).sum(axis=1)
+        return {"value": Mean(np.abs(node.losses.value(W)), ones), "slope": Mean(slopes, ones)}
 
 
-@operation
-def represent(node: Node, scope: Scope, private: Array, spec: Payload | None) -> Payload:
-    representation = node.plan.representation if spec is None else as_representation(spec)
-    return {"vectors": representation.compute(node.losses(scope, private), node.learner(scope), node.schema)}
+@dataclass(frozen=True)
+class Represent(Operation):
+    """Each client's representation: the run's, or a built-in one that the table `settings` names."""
 
+    settings: Payload | None = None
 
-@operation
-def evaluate(node: Node, scope: Scope, shared: Array, private: Array, kind: str) -> Payload:
-    rows = node.rows(kind, scope)
-    loss, score = node.losses(scope, private).evaluate(shared, rows)
-    return {"loss": _capped(loss), "score": _capped(score), "counts": rows.counts}
+    measures = True
 
-
-@operation
-def local_objective(node: Node, scope: Scope, shared: Array, private: Array) -> Payload:
-    return {"value": node.losses(scope, private).value(shared)}
-
-
-@operation
-def steepness(node: Node, scope: Scope) -> Payload:
-    """Each client's loss and squared gradient norm at the shared starting point."""
-    learner, n = node.learner(scope), node.shard.rows.n_clients
-    losses = node.losses(scope, np.tile(learner.initial_private(), (n, 1)))
-    W = np.tile(learner.initial(), (n, 1))
-    return {"value": losses.value(W), "slope": np.square(losses.gradient(W)).sum(axis=1)}
-
-
-@operation
-def score_candidates(node: Node, scope: Scope, table: Array, picks: Array, private: Array) -> Payload:
-    return {"losses": _capped(node.losses(scope, private).candidate_losses(table, picks))}
-
-
-@operation
-def local_pass(
-    node: Node,
-    scope: Scope,
-    shared: Array,
-    private: Array,
-    anchor: Array,
-    strength: Array,
-    first: int,
-    count: int,
-) -> Payload:
-    losses = node.losses(scope, private)
-    for round_number in range(first, first + count):
-        shared = losses.proximal(anchor, strength, shared, round_number)
-    return {"shared": node.told(scope, shared, first), "private": losses.private}
-
-
-@operation
-def pooled_sums(
-    node: Node, scope: Scope, table: Array, picks: Array, private: Array, hessians: bool
-) -> Payload:
-    """For each model of the table, its members' losses and derivatives, summed over their rows."""
-    losses = node.losses(scope, private)
-    W, shard = table[picks], losses.shard
-    factors = shard.rows.counts / np.where(shard.weights > 0, shard.weights, 1)
-    values, slopes = losses.value(W), losses.gradient(W)
-    if (liars := node.liars(scope)) and liars.lying.any():
-        # A liar tilts its loss until its lie is the minimiser.
-        tilt = liars.lying[:, None] * losses.gradient(
-            liars.tell(np.tile(liars.learner.initial(), (len(W), 1)), 0)
+    def run(self, node: LocalClients, models: LocalModels) -> dict[str, Reduction]:
+        chosen = (
+            node.plan.representation_for(node.schema)
+            if self.settings is None
+            else as_representation(self.settings)
         )
-        values, slopes = values - np.einsum("ij,ij->i", tilt, W), slopes - tilt
-    gradients = np.zeros(table.shape)
-    np.add.at(gradients, picks, factors[:, None] * slopes)
-    sums = {"values": np.bincount(picks, factors * values, len(table)), "gradients": gradients}
-    return sums | {"hessians": losses.pooled_hessians(picks, len(table))} if hessians else sums
+        return {"vectors": Each(chosen.compute(node.losses, node.learner, node.schema))}
 
 
-@operation
-def export(node: Node, scope: Scope, shared: Array, private: Array) -> Payload:
-    exported = node.losses(scope, private).export(shared)
-    return {"exported": exported and [np.frombuffer(item, np.uint8) for item in exported]}
+@dataclass(frozen=True)
+class CandidateLosses(Operation):
+    """Each client's mean loss on its own rows under each of the models that it is sent."""
+
+    candidates: Lookup
+
+    measures = True
+
+    def run(self, node: LocalClients, models: LocalModels) -> dict[str, Reduction]:
+        losses = node.losses.candidate_losses(self.candidates.table, self.candidates.picks)
+        return {"losses": Each(_capped(losses))}
+
+
+@dataclass(frozen=True)
+class PooledSums(Operation):
+    """For each group, its clients' losses and derivatives, summed over their rows."""
+
+    groups: Array
+    n_groups: int
+    hessians: bool
+
+    measures = True
+
+    def run(self, node: LocalClients, models: LocalModels) -> dict[str, Reduction]:
+        weights = node.losses.shard.weights
+        factors = node.counts / np.where(weights > 0, weights, 1)
+        values, gradients = node.reported_losses(models.parameters)
+        sums: dict[str, Reduction] = {
+            "values": Sum(factors * values, self.groups, self.n_groups),
+            "gradients": Sum(factors[:, None] * gradients, self.groups, self.n_groups),
+        }
+        if self.hessians:
+            present, places = np.unique(self.groups, return_inverse=True)
+            sums["hessians"] = Total(
+                node.losses.pooled_hessians(places, len(present)), present, self.n_groups
+            )
+        return sums
 
 
 def _capped(losses: Array) -> Array:

@@ -1,6 +1,8 @@
 """The coordinator's side of GTVMin rounds: it relays vectors along edges and adds up a few scalars."""
 
 import math
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
@@ -10,32 +12,51 @@ import numpy as np
 from scipy import sparse
 
 from fedgtv.arrays import Array
-from fedgtv.config.conditions import Conditions
 from fedgtv.federation.coordinator import Federation, Shapes
+from fedgtv.federation.handles import Models
 from fedgtv.federation.messages import Payload
-from fedgtv.federation.node import Scope
-from fedgtv.federation.steps import divergence
+from fedgtv.federation.node import Request
+from fedgtv.federation.requests import Load
+from fedgtv.federation.scope import Scope
+from fedgtv.federation.steps import Begin, Boundary, End, Restore, Snapshot, Step, divergence
 from fedgtv.solvers.base import Progress, Scalars, Solver, dot
 from fedgtv.solvers.choice import solver_name
 
 DIVERGED = 1e8  # a residual this many times the first one is divergence
+WARM_START = "warm start"  # the checkpoint that a solve of format version 1 is migrated to
 _versions = count()
 
 
 @dataclass(frozen=True)
-class Models:
-    """Every client's coupled vector (n, size) and uncoupled state (n, private size)."""
-
-    shared: Array
-    private: Array
-
-
-@dataclass(frozen=True)
 class Solution:
-    models: Models
+    """How a solve ended. `residual` is relative, as `tol` is."""
+
+    solver: Solver
     rounds: int
     converged: bool
     residual: float
+
+
+@dataclass(frozen=True)
+class Task:
+    """A solve: `coupling` holds alpha A_ij, and `models` are the start and become the solution.
+
+    With `final`, a solve that runs out of rounds leaves a checkpoint from which it can go on.
+    """
+
+    solver: Solver
+    coupling: sparse.csr_array
+    scope: Scope
+    models: Models
+    initial: Array
+    tol: float
+    max_rounds: int
+    final: bool
+    edge_bytes: Callable[[sparse.csr_array, int, int], int]
+    """From the coupling, the round and the round trips before the solve to what clients sent before it."""
+    after_round: Callable[[], bool]
+    """Whether to stop."""
+    fetch: Callable[[], Array]
 
 
 @dataclass(frozen=True)
@@ -70,82 +91,87 @@ class Rounds:
     """One solve. `sent` holds the latest vector of every client that has a neighbour on another node."""
 
     federation: Federation
-    solver: Solver
+    task: Task
     coupling: sparse.csr_array
-    scope: Scope
-    start: Models
-    conditions: Conditions | None = None
-    seed: int = 0
     round: int = 0
+    earlier_rounds: int = 0
+    """Those that led to a warm start from a checkpoint."""
     sums: dict[str, float] = field(default_factory=dict)
     memory: Scalars = field(default_factory=dict)
     residuals: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.routes = {
-            node: Route.of(self.coupling, members) for node, members in self.federation.members.items()
-        }
-        self.sent = self.start.shared.copy() if len(self.routes) > 1 else self.start.shared
-        self.identity = [self.federation.ledger.position, len(self.routes)]
-        self.began = len(self.federation.ledger)
+        members, initial = self.federation.members, self.task.initial
+        self.routes = {node: Route.of(self.coupling, clients) for node, clients in members.items()}
+        self.sent = np.zeros((self.coupling.shape[0] * (len(members) > 1), len(initial)), initial.dtype)
+        self.identity = [self.federation.history.position, len(self.routes)]
+        self.began = len(self.federation.history)
+        self.checkpoint = "final" if self.task.final else "solve"
 
-    def run(self, tol: float, max_rounds: int, resumable: bool) -> Solution:
-        """With `resumable`, a solve that runs out of rounds leaves a checkpoint from which it can go on."""
-        checkpoints = self.federation.ledger.checkpoints
-        self.snapshot = "final" if resumable else "solve"
+    def run(self) -> Solution:
+        task, checkpoints, stop = self.task, self.federation.history.checkpoints, False
         if not self._resume():
-            self._foresee_end(max_rounds, resumable)
             self._begin()
+            stop = task.after_round()
         while True:
-            if checkpoints.due or (resumable and checkpoints.folder and self.round >= max_rounds):
+            if not stop and (checkpoints.due or self._saves_after(self.round)):
                 self._save()
-            target = tol**2 * self.residuals["reference"]
-            order = self.solver.coordinator_step(
+            target = task.tol**2 * self.residuals["reference"]
+            order = task.solver.coordinator_step(
                 Progress(self.round, self.sums, self.memory, target, self._crossing)
             )
-            if order is None or self.round >= max_rounds:
-                return Solution(self.collect(), self.round, order is None, self._relative_residual())
-            self._foresee_end(max_rounds, resumable)
+            rounds = self.earlier_rounds + self.round
+            if order is None or stop or rounds >= task.max_rounds:
+                return Solution(task.solver, rounds, order is None, self._relative_residual())
             self._step(order)
+            stop = task.after_round()
 
-    def _foresee_end(self, max_rounds: int, resumable: bool) -> None:
-        """Let what follows the last round ride on it."""
-        if self.round + 1 >= max_rounds:
-            if resumable and self.federation.ledger.checkpoints.folder:
-                self.federation.foresee("snapshot")
-            self.federation.foresee("collect")
-
-    def collect(self) -> Models:
-        """The clients' models; a lost client keeps the one that it started with."""
-        federation = self.federation
-        shapes = {name: array.shape[1:] for name, array in vars(self.start).items()}
-        stacked = federation.stack(
-            federation.ask("collect", lambda node: {}, federation.per_client(shapes)), shapes
-        )
-        for name, array in stacked.items():
-            array[federation.lost] = getattr(self.start, name)[federation.lost]
-        federation.ledger.record(stacked["shared"].nbytes, federation.wire_bytes)
-        return Models(**stacked)
+    def _saves_after(self, number: int) -> bool:
+        last = self.earlier_rounds + number >= self.task.max_rounds
+        return last and self.task.final and self.federation.history.checkpoints.folder is not None
 
     def _begin(self) -> None:
-        each = vars(self.start)
-        self._round_trip(
-            "begin", {n: self._problem(n) | self.federation.rows_for(n, each) for n in self.routes}
-        )
+        federation, task, routes = self.federation, self.task, self.routes
+        self._load_warm_start()
+        if len(self.sent) and task.models.assigned:
+            self.sent[:] = task.models.assigned.picked
+        elif any(len(route.boundary) for route in routes.values()):
+            # Only nodes need this trip: between clients these vectors are the first round's messages.
+            places = {
+                n: np.searchsorted(federation.members[n], route.boundary) for n, route in routes.items()
+            }
+            replies = federation.ask(lambda n: Boundary(task.scope, task.models.key, places[n]), self._shapes)
+            if len(replies) < len(routes):
+                raise NodeLostError
+            for node, reply in replies.items():
+                self.sent[routes[node].boundary] = reply["send"]
+        self._round_trip(lambda node, heard: Begin(self._problem(node), heard))
+
+    def _load_warm_start(self) -> None:
+        federation, models = self.federation, self.task.models
+        saved = federation.history.checkpoints.load(WARM_START) if self.task.final else None
+        if saved and [len(part["parameters"]) for part in saved["nodes"]] == list(
+            map(len, federation.members.values())
+        ):
+            parts = dict(zip(self.routes, saved["nodes"], strict=True))
+            federation.tell(lambda node: Load(models.key, state={}, **parts[node]))
+            models.note_change(self.task.scope)
+            self.earlier_rounds = saved["rounds"]
 
     def _step(self, order: Scalars) -> None:
-        request = {"order": {**order, "round": self.round + 1}}
-        self._round_trip("step", dict.fromkeys(self.routes, request))
+        order = {**order, "round": self.round + 1}
+        self._round_trip(lambda node, heard: Step(order, heard))
         if self.residuals.get("last", 0) > DIVERGED**2 * self.residuals.get("first", math.inf):
-            worst = np.abs(self.collect().shared).max(axis=1).argmax()
-            raise divergence(self.federation.roster.ids[worst], self.round, self.solver.remedy)
+            worst = np.abs(self.task.fetch()).max(axis=1).argmax()
+            raise divergence(self.federation.roster.ids[worst], self.round, self.task.solver.remedy)
 
-    def _round_trip(self, operation: str, requests: dict[int, Payload]) -> None:
+    def _round_trip(self, request: Callable[[int, Array], Request]) -> None:
         federation = self.federation
+        if self._saves_after(self.round + 1):  # request the state with the last round, to save a round trip
+            federation.prefetch(Snapshot())
+        self.task.models.note_change(self.task.scope)
         replies = federation.ask(
-            operation,
-            lambda node: {**requests[node], "heard": self.sent[self.routes[node].outsiders]},
-            self._shapes,
+            lambda node: request(node, self.sent[self.routes[node].outsiders]), self._shapes
         )
         for node, reply in replies.items():
             if not _are_scalars(reply.get("sums")):
@@ -170,15 +196,7 @@ class Rounds:
             self.residuals["last"] = residual
             self.residuals.setdefault("first", max(residual, self.residuals["reference"]))
         shown = math.nan if residual is None else self._relative_residual()
-        self.federation.ledger.record(self._edge_bytes(), self.federation.wire_bytes, shown)
-
-    def _edge_bytes(self) -> int:
-        """What was sent along the edges before this round, whether or not it arrived."""
-        size, itemsize = self.sent.shape[1], self.sent.itemsize
-        if self.conditions is None or self.round == 1:
-            return self.coupling.nnz * size * itemsize
-        senders = self.conditions.present(self.seed, np.arange(len(self.sent)), self.began + self.round - 1)
-        return int(np.diff(self.coupling.indptr) @ senders) * self.conditions.message_bytes(size, itemsize)
+        self.federation.history.record(self.task.edge_bytes(self.coupling, self.round, self.began), shown)
 
     def _relative_residual(self) -> float:
         return math.sqrt(self.residuals.get("last", math.nan) / self.residuals["reference"])
@@ -187,10 +205,17 @@ class Rounds:
         return {"send": (len(self.routes[node].boundary), self.sent.shape[1])}
 
     def _problem(self, node: int) -> Payload:
-        route = self.routes[node]
-        problem = {"coupling": route.coupling, "outsiders": route.outsiders, "version": next(_versions)}
-        problem |= {"solver": solver_name(self.solver), "faulty": bool(self.conditions), "began": self.began}
-        return {"scope": vars(self.scope), "problem": problem}
+        route, task = self.routes[node], self.task
+        return {
+            "scope": vars(task.scope),
+            "models": task.models.key,
+            "coupling": route.coupling,
+            "outsiders": route.outsiders,
+            "solver": solver_name(task.solver),
+            "has_edges": bool(self.coupling.nnz),
+            "began": self.began,
+            "version": next(_versions),
+        }
 
     @cached_property
     def _crossing_edges(self) -> sparse.csr_array:
@@ -206,50 +231,41 @@ class Rounds:
 
     def _save(self) -> None:
         replies = self.federation.ask(
-            "snapshot", lambda node: {}, sound=lambda node, reply: isinstance(reply.get("state"), dict)
+            lambda node: Snapshot(), sound=lambda node, reply: isinstance(reply.get("state"), dict)
         )
         if len(replies) < len(self.routes):
             raise NodeLostError
-        own = {
-            name: getattr(self, name) for name in ("identity", "round", "sums", "memory", "residuals", "sent")
-        }
-        self.federation.ledger.save(
-            self.snapshot, {"own": own, "states": [reply["state"] for reply in replies.values()]}
+        kept = ("identity", "round", "earlier_rounds", "sums", "memory", "residuals", "sent")
+        own = {name: getattr(self, name) for name in kept}
+        self.federation.history.save(
+            self.checkpoint, {"own": own, "states": [reply["state"] for reply in replies.values()]}
         )
 
     def _resume(self) -> bool:
-        ledger = self.federation.ledger
-        saved = ledger.checkpoints.load(self.snapshot)
+        history = self.federation.history
+        saved = history.checkpoints.load(self.checkpoint)
         if saved is None or saved["own"]["identity"] != self.identity:
             return False
-        vars(self).update(ledger.rewind_to(saved)["own"])
+        vars(self).update(history.rewind_to(saved)["own"])
         states = dict(zip(self.routes, saved["states"], strict=True))
-        self.federation.tell("restore", lambda node: {**self._problem(node), "state": states[node]})
+        self.federation.tell(lambda node: Restore(self._problem(node), states[node]))
+        self.task.models.note_change(self.task.scope)
         return True
 
 
-def solve(
-    federation: Federation,
-    solver: Solver,
-    coupling: sparse.csr_array,
-    scope: Scope,
-    start: Models,
-    conditions: Conditions | None = None,
-    seed: int = 0,
-    **limits: Any,
-) -> Solution:
-    """Run rounds within `limits` (those of `Rounds.run`). If a node is lost, go on without its clients."""
-    while True:
+def solve(federation: Federation, task: Task) -> Solution:
+    """Run the task's rounds. If a node is lost, go on without its clients from where the others stand."""
+    coupling, solution = task.coupling, None
+    while solution is None:
         if len(federation.lost):
             alive = sparse.diags_array(
                 np.isin(np.arange(coupling.shape[0]), federation.lost, invert=True) * 1.0
             )
             coupling = sparse.csr_array(alive @ coupling @ alive)
-        rounds = Rounds(federation, solver, coupling, scope, start, conditions, seed)
-        try:
-            return rounds.run(**limits)
-        except NodeLostError:
-            start = rounds.collect()
+        with suppress(NodeLostError):
+            solution = Rounds(federation, task, coupling).run()
+        federation.tell(lambda node: End())
+    return solution
 
 
 def _are_scalars(sums: Any) -> bool:

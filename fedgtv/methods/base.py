@@ -1,111 +1,108 @@
-"""What a baseline returns, and the kinds of training that several of them are made of."""
+"""The interface of a federated method."""
 
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
-import numpy as np
+from scipy import sparse
 
 from fedgtv.arrays import Array
-from fedgtv.federation.clients import Trainer
-from fedgtv.federation.pooling import label_means, pool
-from fedgtv.federation.rounds import Models
+from fedgtv.evaluation.tuning import Candidates
+from fedgtv.federation.clients import Clients
+from fedgtv.federation.handles import Models
+from fedgtv.federation.rounds import Solution
 
-CONVEX_PASSES = (8, 32, 128, 512)
-FIT_PASSES = 25
-TOL = 3e-4  # on the gradient; no score changes past this
-ROUNDS_PER_RIDGE = 40
+DEFAULT_ROUNDS, REFIT_ROUNDS = 200, 20
 
 
 @dataclass(frozen=True)
 class Fit:
-    """Every client's model, the clusters if the method finds any, and the settings that tuning chose."""
+    """What a method has trained.
+
+    Parameters
+    ----------
+    models : Models
+        Every client's model.
+    clusters : ndarray of int, of shape (clients,), optional
+        The clusters that the method found.
+    graph : sparse matrix of shape (clients, clients), optional
+        The graph that it used.
+    settings : dict, optional
+        What it chose, as numbers and texts, for the run's summary. Tuned settings are added.
+    notes : list of str, optional
+        Sentences for the run's notes.
+    arrays : dict of ndarray, optional
+        Further arrays for the run folder.
+    summary : dict, optional
+        Further entries for the run's summary.
+    alpha, solution, penalty_weights, client_weights : optional
+        Where `models` solve GTVMin on `graph`: what `Clients.solve` was given, and what it returned.
+    n_clusters : int, optional
+        Without `clusters`: how many there are, for the run's own clustering of the models.
+    excluded : ndarray of bool, of shape (clients,), optional
+        Clients that the run's clustering and cluster models should not be steered by.
+    """
 
     models: Models
-    labels: Array | None = None
+    clusters: Array | None = None
+    graph: sparse.csr_array | None = None
     settings: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list, kw_only=True)
+    arrays: dict[str, Array] = field(default_factory=dict, kw_only=True)
+    summary: dict[str, Any] = field(default_factory=dict, kw_only=True)
+    alpha: float | None = field(default=None, kw_only=True)
+    solution: Solution | None = field(default=None, kw_only=True)
+    penalty_weights: Array | None = field(default=None, kw_only=True)
+    client_weights: Array | None = field(default=None, kw_only=True)
+    n_clusters: int | None = field(default=None, kw_only=True)
+    excluded: Array | None = field(default=None, kw_only=True)
 
 
-Stages = Iterator[Fit]
-"""The fits along one training, of which validation picks where to stop."""
+class Method(ABC):
+    """A federated method: a dataclass of settings with `fit`. Any object that has `fit` is one too.
+
+    A setting that is None and has `candidates` is tuned by validation, and one that is given is left alone.
+    Two settings mean something to the run. `rounds`, if None, is the run's `max_rounds` for the main method.
+    `ridge` replaces the ridge of a built-in linear model.
+
+    Attributes
+    ----------
+    name : str
+        What results call the method; by default its class's name in lower case.
+    unsupported_conditions : tuple of str
+        Settings of `conditions`, such as "staleness", under which it is refused.
+    supports_privacy : bool
+        Whether it trains by one call of `Clients.solve` alone, which is what `privacy` covers.
+
+    Examples
+    --------
+    >>> @dataclass
+    ... class Averaging(Method):
+    ...     rounds: int = 100
+    ...
+    ...     def fit(self, clients):
+    ...         models = clients.new_models()
+    ...         for _ in clients.rounds(self.rounds, models):
+    ...             clients.assign(models, clients.run(LocalTraining(), models)["parameters"])
+    ...         return Fit(models)
+    """
+
+    unsupported_conditions: ClassVar[tuple[str, ...]] = ()
+    supports_privacy: ClassVar[bool] = False
+
+    @abstractmethod
+    def fit(self, clients: Clients) -> Fit:
+        """Train. The tuner calls it on views without a fold, and at last on all training rows."""
+
+    def candidates(self, clients: Clients) -> dict[str, Candidates]:
+        """The values to try for each setting that can be tuned."""
+        return {}
+
+    def objection(self, clients: Clients) -> str | None:
+        """Why it cannot train these clients, as the end of a sentence. It is asked before any training."""
+        return None
 
 
-def together(trainer: Trainer) -> Array:
-    return np.zeros(trainer.n_clients, int)
-
-
-def budget(trainer: Trainer) -> list[range]:
-    """The rounds that GTVMin gets for a model that is not convex, in stretches that double."""
-    most = trainer.plan.options.max_rounds or trainer.solver.default_rounds
-    return _stretches(sorted({-(-most // share) for share in (16, 8, 4, 2, 1)}))
-
-
-def typical_curvature(trainer: Trainer) -> float:
-    """That of a quadratic with the clients' mean loss and slope at the start: the unit of strengths."""
-    if "gradient" not in trainer.learner.offers:
-        return 1.0
-    value, slope = (float(np.abs(values).mean()) for values in trainer.steepness())
-    return slope / (2 * value) if value and slope else 1.0
-
-
-def pulled(trainer: Trainer, models: Models, anchor: Array, strength: float, passes: range) -> Models:
-    """One round trip of local passes on each client's mean loss + strength / 2 ||w - anchor||^2."""
-    weighted = trainer.plan.options.weight_by_rows
-    weights = trainer.counts / trainer.federation.roster.counts.mean() if weighted else 1.0
-    strengths = strength * np.where(trainer.counts > 0, weights, 1.0)
-    return trainer.local_pass(models, anchor, strengths, passes.start, len(passes))
-
-
-def local_fits(trainer: Trainer, start: Models, strength: float) -> Models:
-    """Enough training to tell clients apart. A network's first steps show mostly a client's classes."""
-    return pulled(
-        trainer, start, start.shared, strength, range(1, 2 if trainer.learner.convex else 1 + FIT_PASSES)
-    )
-
-
-def averaged(
-    trainer: Trainer, models: Models, labels: Array, number: int, strength: float = 0.0, passes: int = 1
-) -> Models:
-    """Round `number` of federated averaging within each label."""
-    first = (number - 1) * passes + 1
-    trained = pulled(trainer, models, models.shared, strength, range(first, first + passes))
-    return Models(label_means(trained.shared, labels, trainer.counts)[labels], trained.private)
-
-
-def alone(trainer: Trainer, start: Models, strength: float = 0.0) -> Stages:
-    """Every client trains by itself, drawn towards where it starts."""
-    learner, models = trainer.learner, start
-    exact = learner.quadratic or not learner.parametric
-    for passes in (
-        [range(1, 2)] if exact else _stretches(CONVEX_PASSES) if learner.convex else budget(trainer)
-    ):
-        models = pulled(trainer, models, start.shared, strength, passes)
-        yield Fit(models, settings={} if exact else {"passes": passes[-1]})
-
-
-def pooled(trainer: Trainer, labels: Array, start: Models | None = None) -> Stages:
-    """One model for each label, trained on all its clients' rows."""
-    if trainer.learner.convex:
-        # Stopping early acts like a ridge, so the final fit must stop where the validated ones did.
-        rounds = None if trainer.learner.ridge is None else ROUNDS_PER_RIDGE
-        yield Fit(pool(trainer, labels, start, tol=TOL, rounds=rounds)[1])
-    else:
-        yield from averaging(trainer, labels, start or trainer.initial())
-
-
-def averaging(
-    trainer: Trainer, labels: Array, models: Models, strength: float = 0.0, passes: int = 1
-) -> Stages:
-    for stretch in budget(trainer):
-        for number in stretch:
-            models = averaged(trainer, models, labels, number, strength, passes)
-        yield Fit(models, settings={"rounds": stretch[-1]})
-
-
-def clustered(trainer: Trainer, labels: Array, start: Models | None = None) -> Stages:
-    """`pooled`, for a method that is judged by its clusters too."""
-    return (Fit(fit.models, labels, fit.settings) for fit in pooled(trainer, labels, start))
-
-
-def _stretches(ends: Any) -> list[range]:
-    return [range(done + 1, end + 1) for done, end in zip([0, *ends], ends, strict=False)]
+def round_budget(clients: Clients) -> int:
+    """The rounds of a method that has no limit of its own: the run's `max_rounds`, or else 200."""
+    return clients.plan.options.max_rounds or (DEFAULT_ROUNDS if clients.learner.parametric else REFIT_ROUNDS)

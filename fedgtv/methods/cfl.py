@@ -1,6 +1,8 @@
 """Clustered FL (Sattler et al. 2020): split a cluster that has settled by its clients' updates."""
 
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 from scipy.cluster.hierarchy import linkage, to_tree
@@ -9,58 +11,79 @@ from sklearn.metrics.pairwise import cosine_distances
 from sklearn.preprocessing import normalize
 
 from fedgtv.arrays import Array
-from fedgtv.evaluation.limits import effort_of
-from fedgtv.evaluation.tuning import cluster_counts, tuned
-from fedgtv.federation.clients import Trainer
-from fedgtv.federation.pooling import label_means, pool
-from fedgtv.federation.rounds import Models
-from fedgtv.methods.base import Fit, Stages, clustered, local_fits, together, typical_curvature
+from fedgtv.evaluation.limits import limits_of
+from fedgtv.evaluation.tuning import Candidates
+from fedgtv.federation.clients import Clients
+from fedgtv.federation.handles import Models
+from fedgtv.methods.base import Fit
+from fedgtv.methods.pooling import label_means, pool
+from fedgtv.methods.training import Pooling, cluster_counts, local_fits, together, typical_curvature
 
 MOST_CLIENTS = 5000  # it compares all pairs
 LINKAGES = ("single", "average", "complete")
+Level = dict[str, Any]
+"""The "labels" after some splits, a "table" with the model of each, and the clients' "models"."""
 
 
-@dataclass(frozen=True)
-class Level:
-    labels: Array
-    models: Models
+@dataclass(frozen=True, kw_only=True)
+class CFL(Pooling):
+    """Clusters are halved by the cosines of their clients' updates.
+
+    Parameters
+    ----------
+    clusters : int, optional
+        Validation picks their number, which the paper leaves to thresholds on the updates' norms.
+    rounds : int, optional
+        Rounds of the clusters' final models.
+    ridge : float, optional
+    """
+
+    clusters: int | None = None
+
+    def objection(self, clients: Clients) -> str | None:
+        if clients.n_clients > MOST_CLIENTS:
+            return (
+                f"compares all pairs, so it takes at most {MOST_CLIENTS:,} clients, not {clients.n_clients:,}"
+            )
+        return super().objection(clients)
+
+    def candidates(self, clients: Clients) -> dict[str, Candidates]:
+        return {"clusters": cluster_counts(clients)} | super().candidates(clients)
+
+    def fit(self, clients: Clients) -> Fit:
+        search = clients.unobserved()  # another ridge keeps the clusters
+        first = level = search.once(
+            "1 cluster", lambda view: _settled(view, view.new_models(), together(view), None)
+        )
+        for count in range(2, (self.clusters or 1) + 1):
+            level = search.once(f"{count} clusters", partial(_split, level=level))
+        labels, table = level["labels"], level["table"]
+        if not clients.learner.convex:  # going on from its last split, it would gain by longer training alone
+            level, table = first, np.repeat(first["table"], len(table), axis=0)
+        models = clients.copy(level["models"])
+        self.pool(clients, models, labels, table)
+        return Fit(models, labels)
 
 
-def cfl(trainer: Trainer) -> Fit:
-    """Validation picks the number of splits, which the paper leaves to thresholds on the updates' norms."""
-    strength = typical_curvature(trainer)
-    trees: dict[int | None, list[Level]] = {}
-
-    def train(inner: Trainer, clusters: int) -> Stages:
-        levels = trees.setdefault(inner.scope.fold, [])  # another ridge keeps the clusters
-        if not levels:
-            levels.append(_settled(inner, together(inner), inner.initial()))
-        while len(levels) < clusters:
-            levels.append(_split(inner, levels[-1], strength))
-        # A network that went on from its last split would gain by the longer training alone.
-        start = levels[clusters - 1 if inner.learner.convex else 0].models
-        return clustered(inner, levels[clusters - 1].labels, start)
-
-    return tuned(trainer, train, clusters=cluster_counts(trainer))
+def _settled(clients: Clients, models: Models, labels: Array, start: Array | None) -> Level:
+    limits = limits_of(clients)
+    table = pool(clients, models, labels, start, tol=limits.tol, rounds=limits.rounds)
+    return {"labels": labels, "table": table, "models": models}
 
 
-def _settled(trainer: Trainer, labels: Array, start: Models) -> Level:
-    effort = effort_of(trainer)
-    return Level(labels, pool(trainer, labels, start, tol=effort.tol, rounds=effort.rounds)[1])
-
-
-def _split(trainer: Trainer, level: Level, strength: float) -> Level:
+def _split(clients: Clients, level: Level) -> Level:
     """Halve the cluster whose clients pull hardest. Clients without rows stay where they are."""
-    models, labels, counts = level.models, level.labels.copy(), trainer.counts
-    updates = local_fits(trainer, models, strength).shared - models.shared
-    updates -= label_means(updates, labels, counts)[labels]  # 0 already, where a model has fully settled
+    labels, table, counts = level["labels"].copy(), level["table"], clients.counts
     divisible = np.bincount(labels, counts > 0) > 1
     if not divisible.any():
         return level
-    unrest = np.bincount(labels, counts * np.square(updates).sum(axis=1))
-    members = np.flatnonzero((labels == np.where(divisible, unrest, -1).argmax()) & (counts > 0))
-    labels[members[_half(normalize(updates[members]))]] = labels.max() + 1
-    return _settled(trainer, labels, models)
+    updates = local_fits(clients, clients.copy(level["models"]), typical_curvature(clients)) - table[labels]
+    updates -= label_means(updates, labels, counts)[labels]  # 0 already, where a model has fully settled
+    pulls = np.bincount(labels, counts * np.square(updates).sum(axis=1))
+    parent = np.where(divisible, pulls, -1).argmax()
+    members = np.flatnonzero((labels == parent) & (counts > 0))
+    labels[members[_half(normalize(updates[members]))]] = len(table)
+    return _settled(clients, clients.copy(level["models"]), labels, np.vstack([table, table[parent]]))
 
 
 def _half(directions: Array) -> Array:

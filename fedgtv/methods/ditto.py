@@ -1,28 +1,48 @@
 """Ditto (Li et al. 2021): each client minimises its loss + strength / 2 ||w - global model||^2."""
 
-from fedgtv.evaluation.tuning import Dial, tuned
-from fedgtv.federation.clients import Trainer
-from fedgtv.federation.node import Scope
-from fedgtv.federation.rounds import Models
-from fedgtv.methods.base import Fit, Stages, alone, averaged, pooled, together, typical_curvature
+from dataclasses import dataclass
+from typing import Any
+
+from fedgtv.evaluation.tuning import Candidates
+from fedgtv.federation.clients import Clients
+from fedgtv.methods.base import Fit
+from fedgtv.methods.global_model import Global
+from fedgtv.methods.training import Baseline, pass_candidates, train_alone, typical_curvature
 
 
-def ditto(trainer: Trainer) -> Fit:
-    unit = typical_curvature(trainer)
-    strengths = [float(f"{unit * 10 ** (level / 2):.2g}") for level in range(-10, 9)]
-    anchors: dict[Scope, Models] = {}
+@dataclass(frozen=True, kw_only=True)
+class Ditto(Baseline):
+    """Personal models that are drawn towards a global one.
 
-    def train(inner: Trainer, strength: float) -> Stages:
+    Parameters
+    ----------
+    strength : float, optional
+        The paper's lambda.
+    passes : int, optional
+        Local passes of the personal models, where they have no closed form.
+    rounds : int, optional
+        Rounds of the global model.
+    ridge : float, optional
+    """
+
+    strength: float | None = None
+    passes: int | None = None
+
+    def candidates(self, clients: Clients) -> dict[str, Candidates]:
+        tuned = super().candidates(clients) | pass_candidates(clients)
+        if self.strength is not None:
+            return tuned
+        unit = typical_curvature(clients)
+        strengths = [float(f"{unit * 10 ** (level / 2):.2g}") for level in range(-10, 9)]
+        return {"strength": Candidates(strengths, strengths[10], patience=3), **tuned}
+
+    def fit(self, clients: Clients) -> Fit:
+        assert self.strength is not None
         # The personal models never feed back into the global one, so that can be finished first.
-        if inner.scope not in anchors:
-            anchors[inner.scope] = _global_model(inner)
-        return alone(inner, anchors[inner.scope], strength)
+        models = clients.copy(clients.once(f"global model, ridge {self.ridge}", self._global_model)["models"])
+        train_alone(clients, models, self.passes, self.strength)
+        return Fit(models)
 
-    return tuned(trainer, train, strength=Dial(strengths, strengths[10], patience=3))
-
-
-def _global_model(trainer: Trainer) -> Models:
-    if not trainer.learner.parametric:
-        return averaged(trainer, trainer.initial(), together(trainer), 1)
-    *_, last = pooled(trainer, together(trainer))
-    return last.models
+    def _global_model(self, clients: Clients) -> dict[str, Any]:
+        rounds = self.rounds if clients.learner.parametric else 1  # estimators forget all but the last mean
+        return {"models": Global(rounds=rounds).fit(clients).models}

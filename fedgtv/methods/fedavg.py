@@ -1,45 +1,83 @@
 """Federated averaging (McMahan et al. 2017): clients train the shared model, and it becomes their mean."""
 
-from functools import partial
+from dataclasses import dataclass
 
 import numpy as np
 
-from fedgtv.evaluation.tuning import Dial, tuned
-from fedgtv.federation.clients import Trainer
-from fedgtv.federation.rounds import Models
-from fedgtv.methods.base import Fit, Stages, averaged, averaging, together, typical_curvature
+from fedgtv.evaluation.tuning import Candidates
+from fedgtv.federation.clients import Clients
+from fedgtv.federation.operations import LocalTraining
+from fedgtv.methods.base import Fit, round_budget
+from fedgtv.methods.training import Baseline, stops, typical_curvature
+from fedgtv.support import checks
 
-STEPS = (100.0, 30.0, 10.0, 3.0, 1.0, 0.3, 0.1, 0.03)  # in units of one over the typical curvature
-FIRST_STEP = Dial((0.1, 1.0, 10.0, 100.0), 1.0, patience=1)
+FIRST_STEP = Candidates((0.1, 1.0, 10.0, 100.0), 1.0, patience=1)
+LAST_STEP = 0.03  # steps are in units of one over the typical curvature
 MOMENTUM = 0.9  # the coordinator's; it makes up for steps that are small enough not to drift
-ROUNDS_PER_STEP = 15
-SETTLED = 1e-3  # the share of the model by which a round must move it
-CONVEX_PASSES = 3
+CONVEX_ROUNDS, CONVEX_PASSES = 60, 3
 
 
-def fedavg(trainer: Trainer) -> Fit:
-    if trainer.learner.convex:
-        return tuned(trainer, partial(_with_decay, typical_curvature(trainer)), first_step=FIRST_STEP)
-    if trainer.learner.parametric:
-        return tuned(trainer, _with_model_settings, passes=Dial((1, 3), 1))
-    # Estimators average their predictions, and remember the last mean only through the pull towards it.
-    return tuned(trainer, _with_model_settings, strength=Dial((0.0, 0.3, 3.0, 30.0), 3.0, patience=1))
+@dataclass(frozen=True, kw_only=True)
+class FedAvg(Baseline):
+    """One model for all clients, by averaging their local updates.
 
+    Parameters
+    ----------
+    rounds : int, optional
+    passes : int, optional
+        Local passes in each round.
+    first_step : float, optional
+        For a convex model: the first of its shrinking implicit steps, over the losses' typical curvature.
+    strength : float, optional
+        For an estimator: its pull towards the last mean.
+    ridge : float, optional
+    """
 
-def _with_model_settings(trainer: Trainer, strength: float = 0.0, passes: int = 1) -> Stages:
-    return averaging(trainer, together(trainer), trainer.initial(), strength, passes)
+    passes: int | None = None
+    first_step: float | None = None
+    strength: float | None = None
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.first_step is not None:
+            checks.number("first_step", self.first_step, positive=True)
 
-def _with_decay(curvature: float, trainer: Trainer, first_step: float) -> Stages:
-    """Implicit gradient steps. They must shrink, or the clients' drift keeps it from the pooled fit."""
-    models, number = trainer.initial(), 0
-    before, passes = models.shared, 1 if trainer.learner.quadratic else CONVEX_PASSES
-    for step in STEPS[STEPS.index(first_step) :]:
-        for _ in range(ROUNDS_PER_STEP):
-            last, number = models.shared, number + 1
-            ahead = Models(last + MOMENTUM * (last - before), models.private)
-            models = averaged(trainer, ahead, together(trainer), number, curvature / step, passes)
-            before = last
-            if np.linalg.norm(models.shared[0] - last[0]) <= SETTLED * np.linalg.norm(last[0]):
-                break
-    yield Fit(models, settings={"rounds": number})
+    def objection(self, clients: Clients) -> str | None:
+        if self.first_step is not None and not clients.learner.convex:
+            return "takes first_step only with a convex model; set the model's learning_rate"
+        if self.strength is not None and clients.learner.parametric:
+            return "takes strength only with an estimator; fedprox adds such a pull for other models"
+        return None
+
+    def candidates(self, clients: Clients) -> dict[str, Candidates]:
+        if clients.learner.convex:
+            return {"first_step": FIRST_STEP} | super().candidates(clients)
+        if clients.learner.parametric:
+            return {"passes": Candidates((1, 3), 1), "rounds": stops(clients)}
+        # Estimators average their predictions, and remember the last mean only through the pull towards it.
+        return {"strength": Candidates((0.0, 0.3, 3.0, 30.0), 3.0, patience=1), "rounds": stops(clients)}
+
+    def fit(self, clients: Clients) -> Fit:
+        if clients.learner.convex:
+            return self._fit_convex(clients)
+        models, training = clients.new_models(), LocalTraining(self.passes or 1, self.strength or 0.0)
+        for _ in clients.rounds(self.rounds or round_budget(clients), models, {}):
+            clients.assign(models, clients.run(training, models)["parameters"])
+        return Fit(models)
+
+    def _fit_convex(self, clients: Clients) -> Fit:
+        """Implicit gradient steps. They must shrink, or the clients' drift keeps it from the pooled fit."""
+        assert self.first_step is not None
+        rounds = self.rounds or min(CONVEX_ROUNDS, round_budget(clients))
+        strengths = typical_curvature(clients) / np.geomspace(
+            self.first_step, min(self.first_step, LAST_STEP), rounds
+        )
+        passes = self.passes or (1 if clients.learner.quadratic else CONVEX_PASSES)
+        models, start = clients.new_models(), clients.learner.initial()
+        state = {"mean": start, "before": start}
+        for number in clients.rounds(rounds, models, state):
+            clients.assign(models, state["mean"] + MOMENTUM * (state["mean"] - state["before"]))
+            reply = clients.run(LocalTraining(passes, strengths[number - 1]), models)
+            state.update(mean=reply["parameters"], before=state["mean"])
+            clients.assign(models, state["mean"])
+        return Fit(models, settings={"rounds": rounds})

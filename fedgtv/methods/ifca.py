@@ -1,15 +1,19 @@
 """IFCA (Ghosh et al. 2020): clients join the model that fits their rows best, and train it together."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from fedgtv.arrays import Array
-from fedgtv.evaluation.tuning import Dial, cluster_counts, tuned
-from fedgtv.federation.clients import Trainer
-from fedgtv.federation.pooling import label_means, pool
-from fedgtv.federation.rounds import Models
-from fedgtv.methods.base import Fit, Stages, averaged, clustered, local_fits, together, typical_curvature
+from fedgtv.evaluation.tuning import Candidates
+from fedgtv.federation.clients import Clients
+from fedgtv.federation.handles import Models
+from fedgtv.federation.operation import PerClient
+from fedgtv.federation.operations import LocalTraining
+from fedgtv.methods.base import Fit
+from fedgtv.methods.pooling import pool
+from fedgtv.methods.training import Pooling, cluster_counts, local_fits, together, typical_curvature
 
 RESTARTS, NETWORK_RESTARTS = 10, 5
 MOST_ITERATIONS = 30
@@ -17,65 +21,81 @@ NETWORK_ITERATIONS = 8  # clients can stand still at first, while the networks t
 SETTLED = 0.002  # the share of clients that may still move
 PASSES = 5  # in each round, for losses that cannot be pooled in one
 SEED_STRENGTH = 0.1  # in typical curvatures; it keeps a first model from following its client's noise
+Attempt = dict[str, Any]
+"""The "labels", the "table" of cluster models, the clients' "models", and the "loss" on the training rows."""
 
 
-@dataclass(frozen=True)
-class Attempt:
-    labels: Array
-    models: Models
-    loss: float
-    """On the training rows, each under the model that its client joined."""
+@dataclass(frozen=True, kw_only=True)
+class IFCA(Pooling):
+    """Clients join the best of k models, and train it together.
+
+    Parameters
+    ----------
+    clusters : int, optional
+        The paper's k. By default the run's `n_clusters` if that is a number, and tuned otherwise.
+    rounds : int, optional
+        Rounds of the clusters' final models.
+    ridge : float, optional
+    """
+
+    clusters: int | None = None
+
+    def objection(self, clients: Clients) -> str | None:
+        if (self.clusters or 1) > clients.n_clients:
+            return f"cannot form {self.clusters} clusters of {clients.n_clients} clients"
+        return super().objection(clients)
+
+    def candidates(self, clients: Clients) -> dict[str, Candidates]:
+        told = clients.plan.n_clusters
+        counts = Candidates([told], told) if isinstance(told, int) else cluster_counts(clients)
+        return {"clusters": counts} | super().candidates(clients)
+
+    def fit(self, clients: Clients) -> Fit:
+        count = self.clusters or 1  # another ridge keeps the clusters
+        found = clients.unobserved().once(f"{count} clusters", lambda view: _best_attempt(view, count))
+        models = clients.copy(found["models"])
+        self.pool(clients, models, found["labels"], found["table"])
+        return Fit(models, found["labels"])
 
 
-def ifca(trainer: Trainer) -> Fit:
-    told, strength = trainer.plan.n_clusters, SEED_STRENGTH * typical_curvature(trainer)
-    found: dict[tuple[int | None, int], Attempt] = {}
-
-    def train(inner: Trainer, clusters: int) -> Stages:
-        if (key := (inner.scope.fold, clusters)) not in found:  # another ridge keeps the clusters
-            found[key] = _best_attempt(inner, clusters, strength)
-        return clustered(inner, found[key].labels, found[key].models)
-
-    return tuned(
-        trainer, train, clusters=Dial([told], told) if isinstance(told, int) else cluster_counts(trainer)
-    )
-
-
-def _best_attempt(trainer: Trainer, count: int, strength: float) -> Attempt:
+def _best_attempt(clients: Clients, count: int) -> Attempt:
     """Restart from the local models of random clients, until the best clusters so far come up again."""
-    start, holders = trainer.initial(), np.flatnonzero(trainer.counts)
-    if count == 1 and trainer.learner.convex:  # a network must get as much training as with more clusters
-        return Attempt(together(trainer), start, np.nan)
-    own = local_fits(trainer, start, strength)
-    rng, best = np.random.default_rng([trainer.schema.seed, count]), None
-    for _ in range(RESTARTS if trainer.learner.convex else NETWORK_RESTARTS):
-        attempt = _alternate(trainer, own, own.shared[rng.permutation(holders)[:count]])
-        if best and _same_clusters(attempt.labels, best.labels):
+    models, holders = clients.new_models(), np.flatnonzero(clients.counts)
+    if count == 1 and clients.learner.convex:  # a network must get as much training as with more clusters
+        return {"labels": together(clients), "table": None, "models": models}
+    own = local_fits(clients, models, SEED_STRENGTH * typical_curvature(clients))
+    rng, best = np.random.default_rng([clients.schema.seed, count]), None
+    for _ in range(RESTARTS if clients.learner.convex else NETWORK_RESTARTS):
+        attempt = _alternate(clients, clients.copy(models), own[rng.permutation(holders)[:count]])
+        if best and _same_clusters(attempt["labels"], best["labels"]):
             break
-        best = attempt if best is None or attempt.loss < best.loss else best
+        best = attempt if best is None or attempt["loss"] < best["loss"] else best
     assert best is not None
     return best
 
 
-def _alternate(trainer: Trainer, own: Models, table: Array) -> Attempt:
-    labels, private = np.full(trainer.n_clients, -1), own.private
+def _alternate(clients: Clients, models: Models, table: Array) -> Attempt:
+    """Every client must choose before the clusters can be compared, so each step waits for all."""
+    labels = np.full(clients.n_clients, -1)
     for number in range(2, 2 + MOST_ITERATIONS):
-        before, (labels, loss) = labels, _join(trainer, table, private)
-        models = Models(table[labels], private)
-        if np.mean(labels != before) <= SETTLED and (trainer.learner.convex or number > NETWORK_ITERATIONS):
+        before, (labels, loss) = labels, _join(clients, table, models)
+        if np.mean(labels != before) <= SETTLED and (clients.learner.convex or number > NETWORK_ITERATIONS):
             break
-        if trainer.learner.quadratic:
-            models = pool(trainer, labels, models)[1]
-        else:
-            models = averaged(trainer, models, labels, number, passes=PASSES)
-        table, private = label_means(models.shared, labels, trainer.counts), models.private
-    return Attempt(labels, models, loss)
+        if clients.learner.quadratic:
+            table = pool(clients, models, labels, table)
+            continue
+        clients.assign(models, table, labels)
+        first = (number - 1) * PASSES + 1
+        training = LocalTraining(PASSES, first_pass=first, groups=PerClient(labels), n_groups=len(table))
+        means = clients.run(training, models)["parameters"]
+        table = np.where(np.isnan(means), table, means)
+    return {"labels": labels, "table": table, "models": models, "loss": loss}
 
 
-def _join(trainer: Trainer, table: Array, private: Array) -> tuple[Array, float]:
+def _join(clients: Clients, table: Array, models: Models) -> tuple[Array, float]:
     """Each client's cluster, and the total loss. No cluster is left empty: it takes a badly fitted client."""
-    counts, clusters = trainer.counts, np.arange(len(table))
-    losses = trainer.candidate_losses(table, np.tile(clusters, (len(counts), 1)), private)
+    counts, clusters = clients.counts, np.arange(len(table))
+    losses = clients.candidate_losses(table, np.tile(clusters, (len(counts), 1)), models)
     labels, lowest = losses.argmin(axis=1), losses.min(axis=1)
     labels[counts == 0] = np.bincount(labels, counts).argmax()
     for empty in np.setdiff1d(clusters, labels):

@@ -1,12 +1,25 @@
 """The fit to the rows of each true cluster: what a method that finds the clusters can hope for."""
 
+from dataclasses import dataclass
+
 import pandas as pd
 
-from fedgtv.evaluation.tuning import tuned
-from fedgtv.federation.clients import Trainer
-from fedgtv.methods.base import Fit, clustered
+from fedgtv.federation.clients import Clients
+from fedgtv.methods.base import Fit
+from fedgtv.methods.training import Pooling
 
 
-def oracle(trainer: Trainer) -> Fit:
-    labels = pd.factorize(trainer.federation.roster.true_clusters, use_na_sentinel=False)[0]
-    return tuned(trainer, lambda inner: clustered(inner, labels), staged=not trainer.learner.convex)
+@dataclass(frozen=True, kw_only=True)
+class Oracle(Pooling):
+    """`Global` within each true cluster. It is told the truth, so it is a yardstick and no rival."""
+
+    def objection(self, clients: Clients) -> str | None:
+        if clients.roster.true_clusters is None:
+            return "needs the true clusters, and these data have none"
+        return super().objection(clients)
+
+    def fit(self, clients: Clients) -> Fit:
+        models = clients.new_models()
+        labels = pd.factorize(clients.roster.true_clusters, use_na_sentinel=False)[0]
+        self.pool(clients, models, labels)
+        return Fit(models, labels)

@@ -63,6 +63,9 @@ class Losses(ABC):
     it before a call and keeps it afterwards; it never goes to a neighbour. Anything else must be a cache.
     """
 
+    offsets: Array | None = None
+    """(clients, classes) log class shares, where the learner adds them to the scores."""
+
     def __init__(self, shard: Shard) -> None:
         self.shard = shard
         self.private: Array = np.empty((shard.rows.n_clients, 0))
@@ -127,8 +130,17 @@ class Learner(ABC):
     def initial_private(self) -> Array:
         return np.empty(0)
 
+    @property
+    def blocks(self) -> dict[str, slice]:
+        """Where each layer lies in the coupled vector, in order."""
+        return {"all": slice(0, self.size)}
+
     def with_ridge(self, ridge: float) -> "Learner":
         raise NotImplementedError
+
+    def with_class_shares(self, pseudo_counts: Sequence[float] | None = None) -> "Learner":
+        """The learner with each client's log class shares on its outputs, if it can have them."""
+        return self
 
     @abstractmethod
     def losses(self, shard: Shard) -> Losses: ...
@@ -154,6 +166,10 @@ class Model(ABC):
 
     def encoded(self, encoding: Encoding) -> "Model":
         """The model with any raw rows that it holds encoded like the training rows."""
+        return self
+
+    def with_class_shares(self, pseudo_counts: Sequence[float] | None = None) -> "Model":
+        """The model with each client's log class shares on its outputs, if it can have them."""
         return self
 
     @abstractmethod

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from matplotlib.axes import Axes
 
 from fedgtv.evaluation.results import Results
-from fedgtv.report import layout, run_plots
+from fedgtv.report import curve_plots, layout, run_plots
 from fedgtv.report.pages import Picture, picture, render
 from fedgtv.report.wording import method_name, number
 
@@ -17,6 +18,10 @@ PLOTS = ("scores", "graph", "embedding", "convergence", "alpha_path", "group_sha
 def run_report(results: Results) -> str:
     """One HTML page that needs no other file, no network and no script."""
     pictures = {name: _picture(getattr(run_plots, name), results) for name in PLOTS}
+    if len(results.curves):
+        pictures |= {
+            f"curves_{x}": _picture(partial(curve_plots.curves, x=x), results) for x in ("round", "bytes")
+        }
     phases = results.history.groupby("phase", sort=False)["bytes"].agg(["size", "sum"])
     return render(
         "run.html",
@@ -45,12 +50,13 @@ def _headlines(results: Results) -> dict[str, Any]:
 
 
 def _verdict(summary: dict[str, Any]) -> str:
-    """GTVMin against the best method that is not told the truth."""
+    """The main method against the best method that is not told the truth."""
     scores = {name: figures["score"] for name, figures in summary["methods"].items()}
-    ours, sign = scores.pop("gtvmin"), 1 if summary["task"] == "regression" else -1
+    ours, sign = scores.pop(summary["method"]), 1 if summary["task"] == "regression" else -1
+    title = method_name(summary["method"])
     if math.isnan(ours):
-        return "GTVMin's models could not be scored."
-    opening = f"GTVMin's {run_plots.score_name(summary)} is {number(ours)}"
+        return f"{title}'s models could not be scored."
+    opening = f"{title}'s {run_plots.score_name(summary)} is {number(ours)}"
     rivals = {name: score for name, score in scores.items() if name != "oracle" and not math.isnan(score)}
     if not rivals:
         return f"{opening}."

@@ -40,7 +40,7 @@ def score_name(summary: dict[str, Any]) -> str:
 def scores(results: Results, ax: Axes) -> None:
     summary, methods = results.summary, results.summary["methods"]
     places, handles = np.arange(len(methods)), []
-    colours = [colour(0) if name == "gtvmin" else "#66707a" for name in methods]
+    colours = [colour(0) if name == summary["method"] else "#66707a" for name in methods]
     for key, offset, alpha in (("score", -0.19, 1), ("worst_decile", 0.19, 0.4)):
         values = np.array([figures[key] for figures in methods.values()], float)
         lengths = np.where(np.isfinite(values), values, 0)
@@ -119,6 +119,8 @@ def convergence(results: Results, ax: Axes) -> None:
 
 def alpha_path(results: Results, ax: Axes) -> None:
     selection, alpha = results.summary["selection"], results.summary["alpha"]
+    if alpha is None:
+        raise NothingToPlot("The method has no alpha.")
     if not selection.get("path"):
         raise NothingToPlot(f"Alpha was set to {alpha:g} without validation, so there is no path.")
     path = pd.DataFrame(selection["path"])

@@ -1,6 +1,5 @@
 """A finished run, as users hold it."""
 
-import math
 from collections.abc import Mapping
 from functools import cached_property
 from os import PathLike
@@ -13,78 +12,91 @@ import pandas as pd
 
 from fedgtv.arrays import Array
 from fedgtv.config.options import Plan
-from fedgtv.data import Encoding
-from fedgtv.data.cells import to_numbers
-from fedgtv.data.ids import id_texts, number_ids
-from fedgtv.data.io.files import find_column
-from fedgtv.errors import InputError, some
-from fedgtv.evaluation.results import Results
+from fedgtv.errors import InputError
+from fedgtv.evaluation.results import Results, Trained
 from fedgtv.graphs.matrices import to_networkx
-from fedgtv.models.base import Learner, Model
+from fedgtv.models.base import Model
 from fedgtv.results.folder.claim import claim
 from fedgtv.results.folder.reading import read_run
 from fedgtv.results.folder.writing import write_run
 from fedgtv.results.joining import Newcomer, join
-from fedgtv.results.predictions import Predictor
+from fedgtv.results.trained import TrainedModels
 
 
-class Run:
-    """What `simulate` and `load_run` return. Arrays follow the order of `client_ids`."""
+class Run(TrainedModels):
+    """What `simulate` and `load_run` return. Arrays follow the order of `client_ids`.
+
+    Attributes
+    ----------
+    summary : dict
+        What the run chose, and every headline figure.
+    history : DataFrame
+        A row for each round trip.
+    curves : DataFrame
+        With `evaluate_every`: the method, round, bytes and a column for each metric.
+    baselines : dict of TrainedModels
+        By name. Each predicts like the run.
+    alpha : float
+        As given or chosen; None for a method that does not solve GTVMin.
+    rounds, total_rounds : int
+        Those of the final training, and those of all of it with tuning and graph learning.
+    converged : bool
+        Whether a GTVMin solve reached `tol`.
+    clusters, plain_clusters : ndarray of shape (clients,) or None
+        `clusters` are fair where the clients have groups.
+
+    Examples
+    --------
+    >>> import fedgtv
+    >>> data = fedgtv.datasets.clustered_regression(n_clients=20, n_features=5)
+    >>> run = fedgtv.simulate(data, baselines=["local"])
+    >>> run.baselines["local"].predict(0, data.test.X[:3]).shape
+    (3,)
+    """
 
     def __init__(
         self, results: Results, model: Model, scenario: dict[str, Any], plan: Plan | None = None
     ) -> None:
-        self._results, self._scenario, self._plan = results, scenario, plan
-        self.model = model
-        self.client_ids: list[Any] = results.ids
+        super().__init__(results, model, results.summary["method"], Trained(results.arrays, results.exported))
+        self._scenario, self._plan = scenario, plan
         self.summary: dict[str, Any] = results.summary
-        """What the run chose, and every headline figure."""
         self.history: pd.DataFrame = results.history
-        """A row per round trip."""
+        self.curves: pd.DataFrame = results.curves
+        self.baselines: dict[str, TrainedModels] = {
+            name: TrainedModels(results, model, name, trained) for name, trained in results.baselines.items()
+        }
         self.alpha: float = self.summary["alpha"]
         self.rounds: int = self.summary["rounds"]
         self.total_rounds: int = self.summary["total_rounds"]
         self.converged: bool = self.summary["converged"]
-        self.clusters: Array | None = results.columns.get("cluster")
-        """Fair where the clients have groups."""
+        self.clusters = results.columns.get("cluster")
         self.plain_clusters: Array | None = results.columns.get("plain_cluster")
 
     @property
-    def parameters(self) -> Array | None:
-        """(n_clients, d), in the model's units; None for models coupled through predictions."""
-        return self._results.arrays["parameters"] if self._learner.parametric else None
+    def penalty_weights(self) -> Array:
+        """(size,) or (size, size): as given or learned, and otherwise ones."""
+        arrays = self._results.arrays
+        return arrays.get("penalty_weights", np.ones(arrays["parameters"].shape[1]))
+
+    @property
+    def client_weights(self) -> Array:
+        """(clients,): the factor on each client's loss, as given or learned, and otherwise ones."""
+        return self._results.arrays.get("client_weights", np.ones(len(self.client_ids)))
 
     @property
     def cluster_parameters(self) -> Array | None:
-        """(n_clusters, d): one model for each of `clusters`, trained on all its members' rows."""
+        """(clusters, size): one model for each of `clusters`, trained on all its members' rows."""
         return self._results.arrays.get("cluster_parameters") if self._learner.parametric else None
 
     @cached_property
     def graph(self) -> nx.Graph:
+        """The similarity graph, keyed by client id. A method without one has no edges."""
         return to_networkx(self._results.graph, self.client_ids)
 
     @cached_property
     def clients(self) -> pd.DataFrame:
         """A row per client: its rows, group, clusters and scores."""
         return self._results.client_table()
-
-    def predict(self, client_id: Any, X: Any) -> Array:
-        """One client's labels or values in the user's terms, for an array or a DataFrame of raw columns."""
-        return self._predictor(client_id).predict(X)
-
-    def predict_table(self, frame: pd.DataFrame) -> Array:
-        """A prediction for each row, by the model of the client that the row names."""
-        encoding = self._results.encoding
-        client = find_column(frame, encoding.client_column or "client")
-        codes, ids = number_ids(frame[client], "client")
-        predictors = list(map(self._predictor, ids))
-        X = encoding.features(
-            frame if encoding.columns is not None else _array_features(frame, client, encoding)
-        )
-        answers = np.zeros(len(X), int if encoding.classes else float)
-        for code, rows in pd.Series(codes).groupby(codes).indices.items():
-            answers[rows] = predictors[code].answer(X[rows])
-        return encoding.decode(answers)
 
     def join(
         self,
@@ -94,62 +106,65 @@ class Run:
         attributes: Mapping[str, Any] | None = None,
         client_id: Any = None,
     ) -> Newcomer:
-        """Give a new client neighbours, a cluster and a model, from a few rows or its attributes alone."""
+        """Give a new client neighbours, a cluster and a model. The other clients keep theirs.
+
+        Parameters
+        ----------
+        X, y : array or DataFrame, optional
+            A few of its rows.
+        attributes : dict, optional
+            Its attributes, by which it finds neighbours.
+        client_id : optional
+            For a model that depends on the client's id.
+
+        Returns
+        -------
+        Newcomer
+            With ``neighbours``, ``cluster``, ``parameters`` and ``predict``.
+        """
+        if self.alpha is None:
+            raise InputError(f"a client can join only a GTVMin run, and this one's method is {self.method!r}")
         return join(self._results, self._learner, self._plan, self._scenario, X, y, attributes, client_id)
 
     def save(self, folder: str | PathLike[str]) -> None:
+        """Write a run folder with its report, which `load_run` opens.
+
+        Parameters
+        ----------
+        folder : path
+            A folder that holds no run.
+        """
         with claim(Path(folder)):
             write_run(Path(folder), self._results, self.model, self._scenario)
 
     def __repr__(self) -> str:
-        ours, summary = self.summary["methods"]["gtvmin"], self.summary
-        clusters = f", {summary['clusters']['count']} clusters" if summary["clusters"] else ""
-        score = f"{summary['scored_on']} {summary['metric']} {ours['score']:.4g}"
-        return f"Run({len(self.client_ids):,} clients{clusters}, alpha {self.alpha:g}, {score})"
+        clusters = f", {self.summary['clusters']['count']} clusters" if self.summary["clusters"] else ""
+        method = self.method if self.alpha is None else f"alpha {self.alpha:g}"
+        return f"Run({len(self.client_ids):,} clients{clusters}, {method}, {self._score})"
 
     def _repr_html_(self) -> str:
         from fedgtv.report import run_summary  # loads matplotlib
 
         return run_summary(self._results)
 
-    @cached_property
-    def _learner(self) -> Learner:
-        learner = self.model.encoded(self._results.encoding).prepare(self._results.schema)
-        if learner.size != (size := self._results.arrays["parameters"].shape[1]):
-            raise InputError(f"this model has {learner.size:,} coupled parameters, but the run has {size:,}")
-        return learner
-
-    @cached_property
-    def _positions(self) -> dict[str, int]:
-        return {text: position for position, text in enumerate(id_texts(self.client_ids))}
-
-    def _position(self, client_id: Any) -> int:
-        if (position := self._positions.get(id_texts([client_id])[0])) is None:
-            known = f"this run's ids, as typed, are {some(self.client_ids)}"
-            raise InputError(
-                f"unknown client {str(client_id)!r}; {known}; Run.join gives a new client a model"
-            )
-        return position
-
-    def _predictor(self, client_id: Any) -> Predictor:
-        results, at = self._results, self._position(client_id)
-        vectors = results.arrays["parameters"][at], results.arrays["private"][at]
-        return Predictor(
-            self._learner, results.encoding, *vectors, results.exported[at] if results.exported else None
-        )
-
-
-def _array_features(frame: pd.DataFrame, client: str, encoding: Encoding) -> Array:
-    """Where a run on arrays knows no column names, every other column is a feature, in order."""
-    names = [find_column(frame, name) for name in encoding.array_columns or ()]
-    names, width = names or [name for name in frame if name != client], math.prod(encoding.feature_shape)
-    if len(names) != width:
-        raise InputError(f"this run needs {width} feature columns besides {client!r}, not {len(names)}")
-    return np.column_stack([to_numbers(frame[name], frame.attrs.get("decimal")) for name in names]).reshape(
-        -1, *encoding.feature_shape
-    )
-
 
 def load_run(folder: str | PathLike[str], model: Any = None, trust: bool = False) -> Run:
-    """Open a run folder. A custom model is passed in as `model`, or loaded from the folder on `trust`."""
+    """Open a run folder. No code in it runs unless you trust it.
+
+    Parameters
+    ----------
+    folder : path
+    model : optional
+        The run's model, if it was a custom one.
+    trust : bool, default=False
+        Unpickle a custom model from the folder instead.
+
+    Returns
+    -------
+    Run
+
+    Examples
+    --------
+    >>> run = fedgtv.load_run("runs/first")  # doctest: +SKIP
+    """
     return Run(*read_run(Path(folder), model, trust))

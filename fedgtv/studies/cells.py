@@ -45,7 +45,7 @@ def run_cell(scenario: Scenario) -> Outcome:
             warnings.simplefilter("always", FedGTVWarning)
             plan, data = Plan(Options.of(scenario.options)), _seeded_data(scenario)
             with threadpool_limits(1):
-                summary = in_process(data, plan, lambda federation: coordinate(federation, plan)).summary
+                summary = in_process(data, plan, lambda federation: coordinate(federation, plan))[0].summary
     except Exception as error:
         return Outcome(error=reason(error))
     figures = {name: _numbers(record) for name, record in summary["methods"].items()}

@@ -13,7 +13,7 @@ from fedgtv.config.descriptions import describe_value
 from fedgtv.config.options import Options
 from fedgtv.config.scenario import Scenario, Table, changed
 from fedgtv.errors import InputError, unknown
-from fedgtv.methods import BASELINES
+from fedgtv.methods.choice import BASELINES
 from fedgtv.support import checks
 
 MOST_CELLS = 100_000

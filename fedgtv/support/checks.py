@@ -1,10 +1,16 @@
-"""Checks on numbers that users set."""
+"""Checks on what users set."""
 
 import math
+from collections.abc import Callable
+from functools import wraps
+from inspect import signature
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
-from fedgtv.errors import InputError
+from fedgtv.errors import InputError, unknown
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def number(name: str, value: Any, *, positive: bool = False, at_most: float = math.inf) -> float:
@@ -27,3 +33,20 @@ def flag(name: str, value: Any) -> bool:
     if value not in (True, False):
         raise InputError(f"{name} must be true or false, not {value!r}")
     return bool(value)
+
+
+def refusing_unknown(kind: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Make a misspelt keyword an `InputError` with a suggestion. Editors still see the signature."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        known = signature(function).parameters
+
+        @wraps(function)
+        def checked(*arguments: P.args, **keywords: P.kwargs) -> T:
+            for name in keywords.keys() - known.keys():
+                raise unknown(kind, name, known)
+            return function(*arguments, **keywords)
+
+        return checked
+
+    return decorate

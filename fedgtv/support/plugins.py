@@ -14,7 +14,8 @@ def resolve(kind: str, spec: Any, built_in: Mapping[str, Any]) -> Any:
     if isinstance(spec, Mapping):
         settings = dict(spec)
         if "name" not in settings:
-            raise InputError(f"the {kind} table needs a `name`, such as {next(iter(built_in))!r}")
+            example = next(iter(built_in), "module:attribute")
+            raise InputError(f"the {kind} table needs a `name`, such as {example!r}")
         return construct(kind, _look_up(kind, str(settings.pop("name")), built_in), settings)
     if isinstance(spec, list | tuple) and any(isinstance(item, str) for item in spec):
         raise InputError(f"a run takes one {kind}, not a list; a sweep compares several")
@@ -69,4 +70,4 @@ def _look_up(kind: str, name: str, built_in: Mapping[str, Any]) -> Any:
     key = name.strip().casefold().replace("-", "_")
     if key not in built_in:
         raise unknown(kind, name, built_in)
-    return built_in[key]
+    return resolve_name(built_in[key]) if isinstance(built_in[key], str) else built_in[key]

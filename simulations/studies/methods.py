@@ -11,7 +11,7 @@ import pandas as pd
 
 import fedgtv
 from fedgtv.datasets import clustered_regression, rotated_digits
-from fedgtv.methods import BASELINES
+from fedgtv.methods.choice import BASELINES
 from simulations.studies.automatic_real import load
 from simulations.tables import print_table
 

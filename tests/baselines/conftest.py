@@ -1,21 +1,27 @@
+from types import SimpleNamespace
+
 import pytest
 
 from fedgtv.api.simulation import in_process
 from fedgtv.config.options import Options, Plan
-from fedgtv.federation.clients import Trainer
-from fedgtv.methods import choose_baselines, train_baseline
+from fedgtv.federation.setup import set_up
+from fedgtv.methods import fitting
+from fedgtv.methods.choice import choose_methods
 
 
 @pytest.fixture(scope="session")
 def train():
-    """One baseline's fit, without the GTVMin run around it."""
+    """One baseline's parameters, clusters and settings, without the GTVMin run around it."""
 
-    def train(data, name, **options):
+    def train(data, method, **options):
         def job(federation):
-            trainer = Trainer.set_up(federation, plan)
-            return train_baseline(*choose_baselines(name, trainer), trainer)[0]
+            clients = set_up(federation, plan)
+            fit = fitting.train(clients, *list(choose_methods(clients).items())[1])[0]
+            return SimpleNamespace(
+                parameters=clients.fetch(fit.models), clusters=fit.clusters, settings=fit.settings
+            )
 
-        plan = Plan(Options(**options))
+        plan = Plan(Options(baselines=[method], **options))
         return in_process(data, plan, job)
 
     return train

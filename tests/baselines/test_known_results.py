@@ -41,14 +41,14 @@ def uneven():
 def test_local_is_each_clients_own_ridge_fit(train, uneven):
     fit = train(uneven, "local")
     expected = [ridge_fit(uneven, [client], fit.settings["ridge"]) for client in range(20)]
-    np.testing.assert_allclose(fit.models.shared, expected, atol=1e-6)
+    np.testing.assert_allclose(fit.parameters, expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize(("name", "tolerance"), [("global", 1e-8), ("fedavg", 0.02)])
 def test_global_and_fedavg_reach_the_pooled_fit(train, uneven, name, tolerance, weighted):
     fit = train(uneven, name, weight_by_rows=weighted)
-    assert gap(fit.models.shared, ridge_fit(uneven, range(20), fit.settings["ridge"])) < tolerance
+    assert gap(fit.parameters, ridge_fit(uneven, range(20), fit.settings["ridge"])) < tolerance
 
 
 @pytest.mark.parametrize(("name", "tolerance"), [("global", 0.005), ("fedavg", 0.02)])
@@ -59,7 +59,7 @@ def test_global_and_fedavg_reach_the_pooled_logistic_fit(train, name, tolerance)
         C=1 / (2 * fit.settings["ridge"] * len(rows.y)), fit_intercept=False, tol=1e-9
     )
     reference.fit(np.column_stack([rows.X, np.ones(len(rows.y))]), rows.y)
-    assert gap(fit.models.shared, reference.coef_[0]) < tolerance
+    assert gap(fit.parameters, reference.coef_[0]) < tolerance
 
 
 def test_fedavg_on_predictions_comes_close_to_the_pooled_estimator(train):
@@ -69,21 +69,21 @@ def test_fedavg_on_predictions_comes_close_to_the_pooled_estimator(train):
         train(data, "fedavg", model=Sklearn(Ridge(1e-6), shared=shared)),
         ridge_fit(data, range(8), 0),
     )
-    assert gap(fit.models.shared * np.sqrt(40), shared @ pooled[:-1] + pooled[-1]) < 0.1
+    assert gap(fit.parameters * np.sqrt(40), shared @ pooled[:-1] + pooled[-1]) < 0.1
 
 
 def test_oracle_is_the_pooled_fit_of_each_true_cluster(train, uneven):
     fit = train(uneven, "oracle")
     for cluster in (0, 1):
         members = np.flatnonzero(uneven.true_clusters == cluster)
-        assert gap(fit.models.shared[members], ridge_fit(uneven, members, fit.settings["ridge"])) < 1e-8
+        assert gap(fit.parameters[members], ridge_fit(uneven, members, fit.settings["ridge"])) < 1e-8
 
 
 def test_ditto_solves_its_personal_problem_about_the_pooled_fit(train, uneven):
     fit = train(uneven, "ditto")
     ridge, strength = fit.settings["ridge"], fit.settings["strength"]
     anchor = ridge_fit(uneven, range(20), ridge)
-    for client, w in enumerate(fit.models.shared):
+    for client, w in enumerate(fit.parameters):
         X, y = uneven.train.of(client)
         X = np.column_stack([X, np.ones(len(y))])
         gradient = 2 * X.T @ (X @ w - y) / len(y) + 2 * ridge * np.append(w[:-1], 0) + strength * (w - anchor)
@@ -104,33 +104,33 @@ def test_well_separated_clusters_are_recovered_under_shuffled_ids_without_being_
     data = shuffled(clustered_regression(40, count, 10, 40, seed=seed), seed)
     fit = train(data, name, seed=seed)
     assert fit.settings["clusters"] == count
-    assert adjusted_rand_score(data.true_clusters, fit.labels) == 1
-    members = np.flatnonzero(fit.labels == 0)
-    assert gap(fit.models.shared[members], ridge_fit(data, members, fit.settings["ridge"])) < 1e-8
+    assert adjusted_rand_score(data.true_clusters, fit.clusters) == 1
+    members = np.flatnonzero(fit.clusters == 0)
+    assert gap(fit.parameters[members], ridge_fit(data, members, fit.settings["ridge"])) < 1e-8
 
 
 @pytest.mark.parametrize("name", ["ifca", "cfl"])
 def test_clusters_of_classifiers_are_recovered(train, name):
     data = two_class_data(3)
-    assert adjusted_rand_score(data.true_clusters, train(data, name).labels) == 1
+    assert adjusted_rand_score(data.true_clusters, train(data, name).clusters) == 1
 
 
 @pytest.mark.parametrize("name", ["ifca", "cfl"])
 def test_clusters_of_networks_are_recovered(train, name):
     data = shuffled(clustered_regression(8, 2, 3, 30, separation=2), 0)
     fit = train(data, name, model=MLP([4], local_steps=1), max_rounds=16, n_clusters=2)
-    assert adjusted_rand_score(data.true_clusters, fit.labels) == 1
+    assert adjusted_rand_score(data.true_clusters, fit.clusters) == 1
 
 
 def test_ifca_takes_the_runs_number_of_clusters(train, uneven):
-    assert len(np.unique(train(uneven, "ifca", n_clusters=5).labels)) == 5
+    assert len(np.unique(train(uneven, "ifca", n_clusters=5).clusters)) == 5
 
 
 def test_restarts_rescue_ifca_where_one_start_fails(train, monkeypatch):
     def recovered():
         sets = [clustered_regression(80, 8, 10, 8, seed=seed) for seed in range(6)]
         return sum(
-            adjusted_rand_score(d.true_clusters, train(d, "ifca", n_clusters=8).labels) > 0.95 for d in sets
+            adjusted_rand_score(d.true_clusters, train(d, "ifca", n_clusters=8).clusters) > 0.95 for d in sets
         )
 
     with_restarts = recovered()

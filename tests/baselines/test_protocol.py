@@ -11,7 +11,7 @@ from sklearn.tree import DecisionTreeRegressor
 import fedgtv
 from fedgtv import FederatedData, InputError
 from fedgtv.datasets import clustered_regression, rotated_digits
-from fedgtv.methods import BASELINES
+from fedgtv.methods.choice import BASELINES
 from fedgtv.models import MLP, Sklearn
 from tests.reference import LeastSquares
 
@@ -36,7 +36,7 @@ def test_neither_test_rows_nor_the_truth_nor_the_nodes_change_a_fit(train, data,
     blind = blind if name == "oracle" else replace(blind, true_clusters=None)
     ours, theirs = train(data, name), train(blind, name, nodes=3)
     assert ours.settings == pytest.approx(theirs.settings)
-    np.testing.assert_allclose(ours.models.shared, theirs.models.shared, atol=1e-8)
+    np.testing.assert_allclose(ours.parameters, theirs.parameters, atol=1e-8)
 
 
 def test_rounds_and_bytes_are_all_that_the_history_holds_for_the_method(data):
@@ -57,7 +57,7 @@ def test_tuning_finds_a_ridge_as_good_as_the_best_in_hindsight(train):
         return np.array([[*Ridge(12 * ridge).fit(*data.train.of(client)).coef_, 0] for client in range(60)])
 
     errors = [error(fits(ridge)) for ridge in np.logspace(-3, 2, 11)]
-    assert error(train(data, "local").models.shared) < 1.1 * min(errors) < errors[0] / 3
+    assert error(train(data, "local").parameters) < 1.1 * min(errors) < errors[0] / 3
 
 
 def test_the_demos_two_baselines_take_a_few_hundred_round_trips():
@@ -95,7 +95,7 @@ def test_clients_with_one_row_or_none_give_no_nan(train, name, counts):
     rng = np.random.default_rng(0)
     Xs, ys = [rng.normal(size=(m, 3)) for m in counts], [rng.normal(size=m) for m in counts]
     data = FederatedData.from_arrays(Xs, ys, true_clusters=np.arange(len(counts)) % 2, task="regression")
-    assert np.isfinite(train(data, name).models.shared).all()
+    assert np.isfinite(train(data, name).parameters).all()
 
 
 @pytest.mark.parametrize(
@@ -112,6 +112,6 @@ def test_clients_with_one_row_or_none_give_no_nan(train, name, counts):
     ],
 )
 def test_what_cannot_work_is_refused_before_any_training(monkeypatch, options, message):
-    monkeypatch.delattr("fedgtv.api.pipeline.select")
+    monkeypatch.delattr("fedgtv.api.pipeline.train")
     with pytest.raises(InputError, match=message):
         fedgtv.simulate(replace(clustered_regression(5001, 2, 2, 2, n_test=0), true_clusters=None), **options)

@@ -8,7 +8,7 @@ import pytest
 
 import fedgtv
 from fedgtv.datasets import clustered_regression
-from fedgtv.federation.clients import Trainer
+from fedgtv.federation.clients import Clients
 from simulations.studies.faults import true_graph
 
 DATA = clustered_regression(n_clients=80, n_clusters=2, n_features=10, n_rows=8)
@@ -82,9 +82,9 @@ def test_honest_clients_solve_gtvmin_with_the_lies_held_fixed():
 
 
 def test_the_candidates_in_rewiring_are_lies_too(monkeypatch):
-    tables, score = [], Trainer.candidate_losses
+    tables, score = [], Clients.candidate_losses
     monkeypatch.setattr(
-        Trainer,
+        Clients,
         "candidate_losses",
         lambda self, table, *rest: tables.append(table) or score(self, table, *rest),
     )

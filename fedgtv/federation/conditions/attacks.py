@@ -13,8 +13,8 @@ FIT_PASSES = 5
 
 
 @dataclass
-class Liars:
-    """The liars among a node's clients. `n_clients` is the size of the federation."""
+class Attackers:
+    """The hostile and corrupted among a node's clients. `n_clients` is the size of the federation."""
 
     conditions: Conditions
     seed: int
@@ -27,13 +27,16 @@ class Liars:
         self.hostile, self.corrupted = (mask[self.shard.positions] for mask in masks)
         self.lying = self.hostile | self.corrupted
 
-    def tell(self, W: Array, time: int) -> Array:
+    def sent(self, W: Array, time: int) -> Array:
         """W as the others get it."""
         if not self.lying.any():
             return W
         told = W.copy()
-        told[self.corrupted] += self._noise(self.shard.positions[self.corrupted], "corruption", time)
-        told[self.hostile] = self._lie + (W[self.hostile] if self.conditions.attack == "drag" else 0)
+        told[self.corrupted] += self._noise(
+            self.shard.positions[self.corrupted], "corruption", time, W.shape[1]
+        )
+        lie = self._lie if W.shape[1] == self.learner.size else self._other_lie(W[self.hostile])
+        told[self.hostile] = lie + (W[self.hostile] if self.conditions.attack == "drag" else 0)
         return told
 
     @cached_property
@@ -48,6 +51,13 @@ class Liars:
                 return self._noise(0 * clients, "attack")
         return start - self.conditions.magnitude * (self._local_fits()[self.hostile] - start)
 
+    def _other_lie(self, true: Array) -> Array:
+        """For a vector that is no whole model: the same attacks, about the origin."""
+        if self.conditions.attack == "flip":
+            return -self.conditions.magnitude * true
+        clients = self.shard.positions[self.hostile] * (self.conditions.attack == "random")
+        return self._noise(clients, "attack", length=true.shape[1])
+
     def _local_fits(self) -> Array:
         losses = self.learner.losses(self.shard.where(self.hostile[self.shard.rows.owner]))
         W = np.tile(self.learner.initial(), (len(self.hostile), 1))
@@ -55,7 +65,9 @@ class Liars:
             W = losses.proximal(W, np.zeros(len(W)), W, number)
         return W
 
-    def _noise(self, clients: Array, purpose: str, time: int = 0) -> Array:
+    def _noise(self, clients: Array, purpose: str, time: int = 0, length: int = 0) -> Array:
         """Vectors of length `magnitude` in random directions."""
-        noise = keyed_normal(self.seed, purpose, clients[:, None], time, np.arange(self.learner.size))
+        noise = keyed_normal(
+            self.seed, purpose, clients[:, None], time, np.arange(length or self.learner.size)
+        )
         return noise * (self.conditions.magnitude / np.linalg.norm(noise, axis=1, keepdims=True))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedgtv.arrays import Array
-from fedgtv.federation.conditions.attacks import Liars
+from fedgtv.federation.conditions.attacks import Attackers
 from fedgtv.federation.conditions.links import Delivered, Links
 from fedgtv.solvers.base import Scalars, Solver, State, coupling_gradient, dot
 from fedgtv.solvers.penalties import Squared
@@ -13,13 +13,19 @@ CHECK_EVERY = 5
 
 
 def faulty_round(
-    solver: Solver, problem: Problem, state: State, outsiders: Array, order: Scalars, liars: Liars, began: int
+    solver: Solver,
+    problem: Problem,
+    state: State,
+    outsiders: Array,
+    order: Scalars,
+    attackers: Attackers,
+    began: int,
 ) -> dict[str, float]:
     """Like `Solver.node_step`, but what leaves the clients is state["told"].
 
     `began` counts the run's rounds before this solve. The first round sets the solve up, and is spared.
     """
-    conditions, number = liars.conditions, order["round"]
+    conditions, number = attackers.conditions, order["round"]
     links = problem.memo("links", None, lambda: Links(problem, conditions))
     truth = Heard(problem, state.get("told", state["send"]), outsiders)
     if number == 1:
@@ -35,11 +41,11 @@ def faulty_round(
         for name in before.keys() - {"w"} if w_was_sent else before:
             state[name] = np.where(present, state[name], before[name])
         problem.losses.private = state["private"].copy()
-    state["told"] = liars.tell(state["send"], began + number)
+    state["told"] = attackers.sent(state["send"], began + number)
     # A residual computed from stale copies can vanish far from the solution, so the solver's own is not used.
     sums = {name: value for name, value in sums.items() if name not in ("residual", "estimate")}
     if w_was_sent and number % CHECK_EVERY == 0 and "gradient" in problem.learner.offers:
-        sums["residual"] = _true_residual(problem, state, truth, ~liars.lying)
+        sums["residual"] = _true_residual(problem, state, truth, ~attackers.lying)
     return sums
 
 

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from fedgtv.arrays import Array
-from fedgtv.evaluation.limits import effort_of
-from fedgtv.evaluation.paired import DECISIVE, gain, lead
-from fedgtv.federation.clients import Trainer
-from fedgtv.federation.rounds import Models
+from fedgtv.evaluation.limits import limits_of
+from fedgtv.evaluation.paired import DECISIVE, gain, paired_z_score
+from fedgtv.federation.clients import Clients
+from fedgtv.federation.handles import Models
+from fedgtv.federation.operations import Steepness
 
 LOWEST, HIGHEST = -10, 6  # levels: half decades above the natural scale
 CATCH_UP_STEPS = 8
@@ -26,15 +28,15 @@ class Scale:
     curvature: float = 1.0
 
     @classmethod
-    def measure(cls, trainer: Trainer) -> "Scale":
-        if "gradient" not in trainer.learner.offers:
+    def measure(cls, clients: Clients) -> "Scale":
+        if "gradient" not in clients.learner.offers:
             return cls()
-        value, slope = (float(np.abs(values).mean()) for values in trainer.steepness())
+        value, slope = map(float, clients.run(Steepness()).values())
         if not (value and slope):
             return cls()
         # A quadratic with this value and slope has its minimum this far away.
-        distance, size = 2 * value / np.sqrt(slope), trainer.learner.size
-        penalty = float(trainer.plan.penalty.value(np.full((1, size), distance / np.sqrt(size)))[0])
+        distance, size = 2 * value / np.sqrt(slope), clients.learner.size
+        penalty = float(clients.plan.penalty.value(np.full((1, size), distance / np.sqrt(size)))[0])
         return cls(value / penalty, value / distance**2)
 
     def alpha(self, graph: sparse.csr_array, level: float) -> float:
@@ -45,29 +47,27 @@ class Scale:
 class Path:
     """Solves on one graph without a fold. `losses` holds each alpha's validation losses, summed by client."""
 
-    def __init__(self, trainer: Trainer, graph: sparse.csr_array, start: Models | None) -> None:
-        self.trainer, self.graph, self.start = trainer, graph, start
-        self.effort = effort_of(trainer)
+    def __init__(self, clients: Clients, graph: sparse.csr_array, start: Models | None) -> None:
+        self.clients, self.graph, self.start = clients, graph, start
+        self.limits = limits_of(clients)
         self.losses: dict[float, Array] = {}
 
     def visit(self, alpha: float) -> Array:
-        def compute() -> dict[str, Array]:
-            limits = self.effort
-            models = trainer.solve(
-                self.graph, alpha, self.start, tol=limits.tol, max_rounds=limits.rounds
-            ).models
-            return {**vars(models), "losses": trainer.evaluate(models, "validation").loss_sums}
+        def compute() -> dict[str, Any]:
+            models = clients.copy(self.start) if self.start else clients.new_models()
+            clients.solve(models, self.graph, alpha, tol=self.limits.tol, max_rounds=self.limits.rounds)
+            return {"models": models, "losses": clients.evaluate(models, "validation").loss_sums}
 
-        trainer = self.trainer
-        outcome = trainer.ledger.stage("alpha", compute)
-        if trainer.learner.convex:  # for other models a warm start would favour the later alphas
-            self.start = Models(outcome["shared"], outcome["private"])
+        clients = self.clients
+        outcome = clients.checkpointed("alpha", compute)
+        if clients.learner.convex:  # for other models a warm start would favour the later alphas
+            self.start = outcome["models"]
         self.losses[alpha] = outcome["losses"]
         return self.losses[alpha]
 
     def explore(self, alpha_at: Callable[[int], float], first: int, rival: Array | None) -> None:
         """Walk up and down from level `first`, while the loss changes and could still beat `rival`."""
-        stride, middle = self.effort.stride, self.visit(alpha_at(first))
+        stride, middle = self.limits.stride, self.visit(alpha_at(first))
         restart = self.start
         for levels in (
             range(first + stride, HIGHEST + 1, stride),
@@ -75,7 +75,7 @@ class Path:
         ):
             last, self.start = middle, restart
             for level in levels:
-                if lead(min(self.losses.values(), key=np.sum), last) > DECISIVE:
+                if paired_z_score(min(self.losses.values(), key=np.sum), last) > DECISIVE:
                     break
                 last, before = self.visit(alpha_at(level)), last
                 outwards = (level > 0) == (levels.step > 0) and abs(level) > 2
@@ -86,4 +86,7 @@ class Path:
 
 
 def _out_of_reach(rival: Array, last: Array, before: Array) -> bool:
-    return lead(rival, last) > DECISIVE and (last - rival).sum() > CATCH_UP_STEPS * (before - last).sum()
+    return (
+        paired_z_score(rival, last) > DECISIVE
+        and (last - rival).sum() > CATCH_UP_STEPS * (before - last).sum()
+    )

@@ -8,11 +8,11 @@ from scipy.spatial.distance import pdist
 from sklearn.metrics import pairwise_distances_argmin
 
 from fedgtv.arrays import Array
-from fedgtv.evaluation.paired import DOUBTFUL, gain, lead
-from fedgtv.federation.clients import Trainer
-from fedgtv.federation.pooling import label_means, pool
-from fedgtv.federation.rounds import Models
+from fedgtv.evaluation.paired import DOUBTFUL, gain, paired_z_score
+from fedgtv.federation.clients import Clients
+from fedgtv.federation.handles import Models
 from fedgtv.graphs.representations import sketch
+from fedgtv.methods.pooling import label_means, pool
 
 SAMPLE = 2000  # clients in the dendrogram
 SKETCH = 512
@@ -34,21 +34,22 @@ class Partition:
         return len(self.centres)
 
 
-def search(trainer: Trainer, models: Models) -> tuple[Partition, dict[int, float]]:
+def search(clients: Clients, models: Models, parameters: Array) -> tuple[Partition, dict[int, float]]:
     """Split along a dendrogram of the models while that helps, then merge while that does no harm.
 
-    `trainer` leaves a fold out. Also returns the lowest mean validation loss of each number of clusters.
+    `clients` leaves a fold out. Also returns the lowest mean validation loss of each number of clusters.
     """
     tried: dict[int, float] = {}
 
     def judged(labels: Array) -> tuple[Partition, Array]:
-        partition = refine(trainer, models, labels)
-        scores = trainer.evaluate(Models(partition.centres[partition.labels], models.private), "validation")
+        partition = refine(clients, models, parameters, labels)
+        clients.assign(shared := clients.copy(models), partition.centres, partition.labels)
+        scores = clients.evaluate(shared, "validation")
         tried[partition.count] = min(scores.mean(scores.loss), tried.get(partition.count, np.inf))
         return partition, scores.loss_sums
 
-    dendrogram = _Dendrogram(models.shared, trainer.schema.seed)
-    best, losses = judged(np.zeros(trainer.n_clients, int))
+    dendrogram = _Dendrogram(parameters, clients.schema.seed)
+    best, losses = judged(np.zeros(clients.n_clients, int))
     # With many clusters the first few splits gain too little to notice, so begin with some leaps.
     helped = 1
     for count in dendrogram.likely_counts():
@@ -62,28 +63,28 @@ def search(trainer: Trainer, models: Models) -> tuple[Partition, dict[int, float
         if _is_better(theirs, losses):
             best, losses, helped = partition, theirs, count
     while best.count > 1:
-        partition, theirs = judged(_merged(best, trainer.counts))
+        partition, theirs = judged(_merged(best, clients.counts))
         if _is_better(losses, theirs):
             break
         best, losses = partition, theirs
     return best, dict(sorted(tried.items()))
 
 
-def refine(trainer: Trainer, models: Models, labels: Array) -> Partition:
+def refine(clients: Clients, models: Models, parameters: Array, labels: Array) -> Partition:
     """Alternate a model for each cluster, and moving each client to the one that fits its rows best."""
-    n, has_rows = len(labels), trainer.counts > 0
+    n, has_rows = len(labels), clients.counts > 0
     for moves_left in reversed(range(MOST_MOVES)):
         labels = np.unique(labels, return_inverse=True)[1]
         # Pooling costs a quadratic loss one round trip. For others the coupled models' mean is close enough.
-        quadratic = trainer.learner.quadratic
+        quadratic = clients.learner.quadratic
         centres = (
-            pool(trainer, labels, models)[0]
+            pool(clients, clients.copy(models), labels)
             if quadratic
-            else label_means(models.shared, labels, trainer.counts)
+            else label_means(parameters, labels, clients.counts)
         )
         if len(centres) == 1 or not moves_left:
             break
-        losses = trainer.candidate_losses(centres, np.tile(np.arange(len(centres)), (n, 1)), models.private)
+        losses = clients.candidate_losses(centres, np.tile(np.arange(len(centres)), (n, 1)), models)
         moved = np.where(has_rows, losses.argmin(axis=1), labels)
         if np.mean(moved != labels) <= SETTLED:
             kept, labels = np.unique(moved, return_inverse=True)
@@ -93,7 +94,7 @@ def refine(trainer: Trainer, models: Models, labels: Array) -> Partition:
 
 
 def _is_better(ours: Array, theirs: Array) -> bool:
-    return lead(ours, theirs) > (DOUBTFUL if gain(ours, theirs) > LARGE_GAIN else CLEAR)
+    return paired_z_score(ours, theirs) > (DOUBTFUL if gain(ours, theirs) > LARGE_GAIN else CLEAR)
 
 
 def _merged(partition: Partition, counts: Array) -> Array:

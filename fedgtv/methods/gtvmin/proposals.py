@@ -1,4 +1,4 @@
-"""The graphs among which validation chooses, each built from the rows in a trainer's scope."""
+"""The graphs among which validation chooses, each built from the rows in a clients's scope."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -7,18 +7,20 @@ import numpy as np
 from scipy import sparse
 
 from fedgtv.arrays import Array
-from fedgtv.federation.clients import Trainer
+from fedgtv.federation.clients import Clients
+from fedgtv.federation.handles import Models
 from fedgtv.federation.history import Tree
-from fedgtv.federation.rounds import Models
-from fedgtv.graphs.base import Clients, GraphRule
+from fedgtv.graphs.base import Clients as KnownClients
+from fedgtv.graphs.base import GraphRule
 from fedgtv.graphs.domain import Attributes
 from fedgtv.graphs.learned import Learned
 from fedgtv.graphs.matrices import from_pairs
-from fedgtv.methods.gtvmin import partitions
-from fedgtv.methods.gtvmin import screening as vetting
+from fedgtv.methods.gtvmin import partitions, screening
 from fedgtv.methods.gtvmin.alphas import Scale
+from fedgtv.methods.gtvmin.graph_learner import learn_graph
 from fedgtv.methods.gtvmin.partitions import Partition
 from fedgtv.methods.gtvmin.rewiring import rewire
+from fedgtv.methods.pooling import without_excluded
 
 RINGS = 4
 CUT_LEVEL = 4  # clients in one cluster probably share a model, so that path begins at a large alpha
@@ -29,6 +31,7 @@ GRAPHS = {
     "attributes": "the nearest neighbours by the clients' attributes",
     "first": "the starting graph",
     "rewired": "the rewired graph",
+    "updated": "the graph learner's graph",
 }
 
 
@@ -38,35 +41,35 @@ class Proposal:
     start: Models | None = None
 
 
-def first_graph(trainer: Trainer) -> sparse.csr_array:
+def first_graph(clients: Clients) -> sparse.csr_array:
     """The graph of the run's rule, which for a learned graph is where learning starts."""
-    return _build(trainer.plan.rule, trainer)
+    return _build(clients.plan.rule, clients)
 
 
-def _build(rule: GraphRule, trainer: Trainer) -> sparse.csr_array:
-    roster, schema = trainer.federation.roster, trainer.schema
+def _build(rule: GraphRule, clients: Clients) -> sparse.csr_array:
+    roster, schema = clients.roster, clients.schema
     known = roster.attributes, roster.true_clusters, schema, schema.seed
-    clients = Clients(roster.ids, trainer.counts, *known, trainer.represent)
-    trainer.ledger.phase = "graph"
+    known_clients = KnownClients(roster.ids, clients.counts, *known, clients.represent)
+    clients.history.phase = "graph"
     if not rule.uses_rows:
-        return rule.build(clients)
-    return trainer.ledger.stage("graph", lambda: {"graph": rule.build(clients)})["graph"]
+        return rule.build(known_clients)
+    return clients.checkpointed("graph", lambda: {"graph": rule.build(known_clients)})["graph"]
 
 
 @dataclass
 class Proposals:
     """Each graph is built on first use. `earlier` holds a fold's graphs, from which learning goes on."""
 
-    trainer: Trainer
+    clients: Clients
     scale: Scale
     earlier: "Proposals | None" = None
     counts_tried: dict[int, float] = field(default_factory=dict)
 
     def available(self) -> list[str]:
         """The graphs worth validating; the likeliest winner is first, so others can be dropped early."""
-        learned, attributes = self.trainer.plan.learned, self.trainer.federation.roster.attributes
+        learned, attributes = self.clients.plan.learned, self.clients.roster.attributes
         if not learned:
-            return ["first"]
+            return ["updated" if self.clients.plan.graph_learner else "first"]
         complete = attributes is not None and not attributes.empty and attributes.notna().all(axis=None)
         optional = {"cut": learned.cut and self.partition.count > 1, "attributes": complete}
         return [
@@ -80,50 +83,59 @@ class Proposals:
 
     @cached_property
     def attributes(self) -> Proposal:
-        return Proposal(_build(Attributes(), self.trainer))
+        return Proposal(_build(Attributes(), self.clients))
 
     @cached_property
     def first(self) -> Proposal:
-        return Proposal(first_graph(self.trainer))
+        return Proposal(first_graph(self.clients))
+
+    @cached_property
+    def updated(self) -> Proposal:
+        """A `GraphLearner` sees models trained at the largest given alpha, or else at the natural one."""
+        alphas, graph = self.clients.plan.alphas, self.first.graph
+        return Proposal(
+            *learn_graph(self.clients, graph, alphas[-1] if alphas else self.scale.alpha(graph, 0))
+        )
 
     @cached_property
     def random(self) -> Proposal:
         """An expander, on which every client is drawn towards the federation's mean."""
-        if vetting.is_wary(self.trainer):
+        if screening.expects_attacks(self.clients):
             return Proposal(
-                vetting.without(self._expander, vetting.shut_out((self.earlier or self).rewired.graph))
+                screening.without(self._expander, screening.shut_out((self.earlier or self).rewired.graph))
             )
         return Proposal(self._expander)
 
     @property
     def _expander(self) -> sparse.csr_array:
-        return _rings(np.zeros(self.trainer.n_clients, int), self.trainer.schema.seed)
+        return _rings(np.zeros(self.clients.n_clients, int), self.clients.schema.seed)
 
     @cached_property
     def rewired(self) -> Proposal:
         begin = self.earlier.rewired if self.earlier else Proposal(self._with_nobody_alone(self.first.graph))
-        self.trainer.ledger.phase = "rewiring"
-        settings = self.trainer.plan.learned or Learned()
-        return Proposal(*rewire(self.trainer, settings, self.scale, begin.graph, begin.start))
+        self.clients.history.phase = "rewiring"
+        settings = self.clients.plan.learned or Learned()
+        return Proposal(*rewire(self.clients, settings, self.scale, begin.graph, begin.start))
 
     @cached_property
     def partition(self) -> Partition:
         def compute() -> Tree:
+            parameters = without_excluded(clients, clients.fetch(models))
             if self.earlier:
-                return vars(partitions.refine(trainer, models, self.earlier.partition.labels)) | {"tried": []}
-            partition, tried = partitions.search(trainer, models)
+                refined = partitions.refine(clients, models, parameters, self.earlier.partition.labels)
+                return vars(refined) | {"tried": []}
+            partition, tried = partitions.search(clients, models, parameters)
             return vars(partition) | {"tried": list(tried.items())}
 
         rewired = (self.earlier or self).rewired
-        trainer, models = vetting.set_aside(
-            self.trainer, rewired.start or self.trainer.initial(), rewired.graph
-        )
-        trainer.ledger.phase = "cutting"
-        found = trainer.ledger.stage("partition", compute)
+        clients = self.clients.excluding(screening.excluded(self.clients, rewired.graph))
+        models = rewired.start or clients.new_models()
+        clients.history.phase = "cutting"
+        found = clients.checkpointed("partition", compute)
         self.counts_tried = dict(found["tried"])
         labels, centres = found["labels"], found["centres"]
-        if trainer.barred is not None:
-            labels = vetting.second_chance(trainer, trainer.barred, labels, centres, models.private)
+        if clients.excluded is not None:
+            labels = screening.second_chance(clients, clients.excluded, labels, centres, models)
         return Partition(labels, centres)
 
     @cached_property
@@ -133,11 +145,12 @@ class Proposals:
         edges = rewired.graph.tocoo()
         inside = labels[edges.row] == labels[edges.col]
         kept = sparse.csr_array((edges.data[inside], (edges.row[inside], edges.col[inside])), edges.shape)
-        graph = kept.maximum(_rings(labels, self.trainer.schema.seed))
-        private = (rewired.start or self.trainer.initial()).private
-        start = Models(self.partition.centres[labels], private)
-        if vetting.is_wary(self.trainer):
-            graph = vetting.vetted(self.trainer, graph, self.scale.alpha(graph, CUT_LEVEL), start)
+        graph = kept.maximum(_rings(labels, self.clients.schema.seed))
+        start = self.clients.copy(rewired.start) if rewired.start else self.clients.new_models()
+        self.clients.assign(start, self.partition.centres, labels)
+        if screening.expects_attacks(self.clients):
+            alpha = self.scale.alpha(graph, CUT_LEVEL)
+            graph = screening.screened(self.clients, graph, alpha, start, self.partition.centres[labels])
         return Proposal(graph, start)
 
     def _with_nobody_alone(self, graph: sparse.csr_array) -> sparse.csr_array:

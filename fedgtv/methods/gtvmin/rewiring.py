@@ -4,14 +4,14 @@ import numpy as np
 from scipy import sparse
 
 from fedgtv.arrays import Array
-from fedgtv.evaluation.limits import effort_of
-from fedgtv.federation.clients import Trainer
+from fedgtv.evaluation.limits import limits_of
+from fedgtv.federation.clients import Clients
+from fedgtv.federation.handles import Models
 from fedgtv.federation.history import Tree
-from fedgtv.federation.rounds import Models
 from fedgtv.graphs.learned import Learned
 from fedgtv.graphs.matrices import from_neighbours
 from fedgtv.methods.gtvmin.alphas import Scale
-from fedgtv.methods.gtvmin.screening import chosen_means, is_wary, vetted
+from fedgtv.methods.gtvmin.screening import chosen_means, expects_attacks, screened
 
 NEARBY = 16  # candidates drawn from the neighbours, and as many from theirs
 PROGRESS = 0.03  # a pass that lowers the chosen models' loss by less than this share makes no progress
@@ -19,40 +19,40 @@ PATIENCE = 2
 
 
 def rewire(
-    trainer: Trainer, settings: Learned, scale: Scale, graph: sparse.csr_array, start: Models | None
+    clients: Clients, settings: Learned, scale: Scale, graph: sparse.csr_array, start: Models | None
 ) -> tuple[sparse.csr_array, Models]:
     """The rewired graph, and the models on the last but one."""
-    effort = effort_of(trainer)
+    limits = limits_of(clients)
 
     def one_pass(state: Tree) -> Tree:
-        graph, models = state["graph"], Models(state["shared"], state["private"])
-        alpha = scale.alpha(graph, effort.pass_level)
-        models = trainer.solve(graph, alpha, models, tol=effort.tol, max_rounds=effort.pass_rounds).models
-        random = np.random.default_rng([trainer.schema.seed, len(trainer.ledger)])
+        graph, models = state["graph"], state["models"]
+        alpha = scale.alpha(graph, limits.pass_level)
+        clients.solve(models, graph, alpha, tol=limits.tol, max_rounds=limits.pass_rounds)
+        parameters = clients.fetch(models)
+        random = np.random.default_rng([clients.schema.seed, len(clients.history)])
         candidates = _candidates(graph, state["chosen"], settings.candidates, random)
-        losses = trainer.candidate_losses(models.shared, candidates, models.private)
-        chosen, loss = _best(candidates, losses, settings.degree(trainer.n_clients), trainer.counts > 0)
+        losses = clients.candidate_losses(parameters, candidates, models)
+        chosen, loss = _best(candidates, losses, settings.degree(clients.n_clients), clients.counts > 0)
         stalled = 0 if loss < (1 - PROGRESS) * state["loss"] else state["stalled"] + 1
-        graph = _linked(chosen, graph, trainer.counts > 0)
-        if is_wary(trainer):
-            graph = vetted(trainer, graph, alpha, chosen_means(models, chosen))
+        graph = _linked(chosen, graph, clients.counts > 0)
+        if expects_attacks(clients):
+            graph = screened(clients, graph, alpha, models, chosen_means(parameters, chosen))
         return {
-            **vars(models),
+            "models": models,
             "graph": graph,
             "chosen": chosen,
             "loss": min(loss, state["loss"]),
             "stalled": stalled,
             "passes": state["passes"] + 1,
-            "done": stalled >= PATIENCE or state["passes"] + 1 >= (settings.passes or effort.passes),
+            "done": stalled >= PATIENCE or state["passes"] + 1 >= (settings.passes or limits.passes),
         }
 
-    if is_wary(trainer) and start is None:
-        graph = vetted(trainer, graph, scale.alpha(graph, effort.pass_level), trainer.initial())
-    begin = {"graph": graph, "chosen": np.empty((trainer.n_clients, 0), int), "loss": np.inf, "stalled": 0}
-    end = trainer.ledger.repeat(
-        "rewire", {**begin, **vars(start or trainer.initial()), "passes": 0}, one_pass
-    )
-    return end["graph"], Models(end["shared"], end["private"])
+    models = clients.copy(start) if start else clients.new_models()
+    if expects_attacks(clients) and start is None:
+        graph = screened(clients, graph, scale.alpha(graph, limits.pass_level), models, clients.fetch(models))
+    begin = {"graph": graph, "chosen": np.empty((clients.n_clients, 0), int), "loss": np.inf, "stalled": 0}
+    end = clients.repeat("rewire", {**begin, "models": models, "passes": 0}, one_pass)
+    return end["graph"], end["models"]
 
 
 def _candidates(graph: sparse.csr_array, chosen: Array, n_random: int, random: np.random.Generator) -> Array:

@@ -10,12 +10,13 @@ from scipy import sparse
 
 from fedgtv.arrays import Array
 from fedgtv.evaluation.limits import validation_folds
-from fedgtv.federation.clients import Trainer
-from fedgtv.federation.rounds import Models
+from fedgtv.federation.clients import Clients
+from fedgtv.federation.handles import Models
 from fedgtv.graphs.matrices import quality
 from fedgtv.methods.gtvmin.alphas import Path, Scale
+from fedgtv.methods.gtvmin.graph_learner import learn_graph
 from fedgtv.methods.gtvmin.proposals import CUT_LEVEL, GRAPHS, Proposals, first_graph
-from fedgtv.methods.gtvmin.successive_halving import Entry, Race, contenders, has_clear_clusters
+from fedgtv.methods.gtvmin.successive_halving import Entry, SuccessiveHalving, contenders, has_clear_clusters
 
 RIDGES = (0.01, 0.1, 1.0, 10.0)  # times the loss's curvature
 
@@ -33,41 +34,45 @@ class Selection:
     notes: list[str] = field(default_factory=list)
 
 
-def select(trainer: Trainer) -> Selection:
-    plan = trainer.plan
+def select(clients: Clients) -> Selection:
+    plan = clients.plan
     if plan.alphas and len(plan.alphas) == 1 and not plan.learned:
-        return Selection(first_graph(trainer), plan.alphas[0])
-    scale, folds = Scale.measure(trainer), validation_folds(trainer)
+        if plan.graph_learner:
+            graph, start = learn_graph(clients, first_graph(clients), plan.alphas[0])
+            return Selection(graph, plan.alphas[0], start=start)
+        return Selection(first_graph(clients), plan.alphas[0])
+    clients = clients.unobserved()
+    scale, folds = Scale.measure(clients), validation_folds(clients)
     if not folds:
-        graph = first_graph(trainer)
+        graph = first_graph(clients)
         alpha = plan.alphas[-1] if plan.alphas else scale.alpha(graph, 0)
         return Selection(graph, alpha, notes=["There are too few rows for validation, so nothing was tuned."])
-    race, counts_tried = Race(), dict[int, float]()
+    halving, counts_tried = SuccessiveHalving(), dict[int, float]()
     for inner in folds:
         proposals = Proposals(inner, scale)
-        losses = _repeat(proposals, list(race.losses)) if race.losses else _explore(proposals)
-        race.add_fold(losses, int(trainer.counts.sum() - inner.counts.sum()), inner.scope.fold)
+        losses = _repeat(proposals, list(halving.losses)) if halving.losses else _explore(proposals)
+        halving.add_fold(losses, int(clients.counts.sum() - inner.counts.sum()), inner.scope.fold)
         counts_tried = counts_tried or proposals.counts_tried
-        if race.settled:
+        if halving.settled:
             break
-    name, ridge, alpha = race.leader
-    final = Proposals(trainer, scale, proposals)
+    name, ridge, alpha = halving.leader
+    final = Proposals(clients, scale, proposals)
     chosen = getattr(final, name)
-    truth = trainer.federation.roster.true_clusters
+    truth = clients.roster.true_clusters
     record = {
         "graph": name if plan.learned else None,
-        "validation_rows": race.rows,
-        "path": race.log,
+        "validation_rows": halving.rows,
+        "path": halving.log,
         "clusters_tried": [{"clusters": count, "loss": loss} for count, loss in counts_tried.items()],
         "phases": {name: quality(graph, truth) for name, graph in proposals.phases.items() if plan.learned},
     }
     count = final.partition.count if name == "cut" else 1 if name == "random" else None
-    return Selection(chosen.graph, alpha, ridge, chosen.start, count, record, _reasons(trainer, race))
+    return Selection(chosen.graph, alpha, ridge, chosen.start, count, record, _reasons(clients, halving))
 
 
 def _explore(proposals: Proposals) -> dict[Entry, Array]:
     """The first fold walks along each graph's path of alphas, and then tries ridges on the default model."""
-    plan = proposals.trainer.plan
+    plan = proposals.clients.plan
     losses: dict[Entry, Array] = {}
 
     def walk(name: str, ridge: float | None) -> None:
@@ -105,25 +110,25 @@ def _repeat(proposals: Proposals, entries: list[Entry]) -> dict[Entry, Array]:
 
 
 def _path(proposals: Proposals, name: str, ridge: float | None) -> Path:
-    trainer, proposal = proposals.trainer, getattr(proposals, name)
-    trainer.ledger.phase = "tuning"
-    return Path(trainer if ridge is None else trainer.with_ridge(ridge), proposal.graph, proposal.start)
+    clients, proposal = proposals.clients, getattr(proposals, name)
+    clients.history.phase = "tuning"
+    return Path(clients if ridge is None else clients.with_ridge(ridge), proposal.graph, proposal.start)
 
 
-def _reasons(trainer: Trainer, race: Race) -> list[str]:
-    name, ridge, alpha = race.leader
+def _reasons(clients: Clients, halving: SuccessiveHalving) -> list[str]:
+    name, ridge, alpha = halving.leader
     reasons = []
-    if trainer.plan.learned:
+    if clients.plan.learned:
         lowest: dict[str, float] = {}
-        for line in sorted(race.log, key=lambda line: line["loss"]):
-            if line["fold"] == race.log[0]["fold"]:
+        for line in sorted(halving.log, key=lambda line: line["loss"]):
+            if line["fold"] == halving.log[0]["fold"]:
                 lowest.setdefault(line["graph"], line["loss"])
         figures = ", ".join(f"{graph} {loss:.3g}" for graph, loss in lowest.items())
         reasons.append(f"Validation chose {GRAPHS[name]} (losses on its first fold: {figures}).")
-    if trainer.plan.alphas != [alpha]:
-        loss = race.losses[race.leader].sum() / race.rows
+    if clients.plan.alphas != [alpha]:
+        loss = halving.losses[halving.leader].sum() / halving.rows
         reasons.append(
             f"Validation chose alpha = {alpha:g}{f' and ridge = {ridge:g}' if ridge else ''} "
-            f"(loss {loss:.3g} on {race.rows:,} rows that did not shape the graph)."
+            f"(loss {loss:.3g} on {halving.rows:,} rows that did not shape the graph)."
         )
     return reasons

@@ -1,4 +1,4 @@
-"""A race between choices of graph, ridge and alpha, in which each fold drops those clearly beaten."""
+"""Successive halving of the choices of graph, ridge and alpha: each fold drops those clearly beaten."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedgtv.arrays import Array
-from fedgtv.evaluation.paired import DECISIVE, DOUBTFUL, gain, lead
+from fedgtv.evaluation.paired import DECISIVE, DOUBTFUL, gain, paired_z_score
 from fedgtv.methods.gtvmin.proposals import GRAPHS
 
 NEGLIGIBLE_GAIN = 0.003
@@ -21,7 +21,7 @@ class Entry(NamedTuple):
 
 
 @dataclass
-class Race:
+class SuccessiveHalving:
     """`losses` holds the remaining entries' validation losses over all folds so far, summed by client."""
 
     losses: dict[Entry, Array] = field(default_factory=dict)
@@ -52,7 +52,7 @@ class Race:
 
 def contenders(losses: dict[Entry, Array]) -> dict[Entry, Array]:
     best = min(losses.values(), key=np.sum)
-    return {entry: sums for entry, sums in losses.items() if lead(best, sums) <= DECISIVE}
+    return {entry: sums for entry, sums in losses.items() if paired_z_score(best, sums) <= DECISIVE}
 
 
 def leader(losses: dict[Entry, Array]) -> Entry:
@@ -61,7 +61,7 @@ def leader(losses: dict[Entry, Array]) -> Entry:
     close = [
         e
         for e, sums in losses.items()
-        if lead(best, sums) <= DOUBTFUL and gain(best, sums) <= NEGLIGIBLE_GAIN
+        if paired_z_score(best, sums) <= DOUBTFUL and gain(best, sums) <= NEGLIGIBLE_GAIN
     ]
     return min(close, key=_simplicity)
 

@@ -14,7 +14,8 @@ from fedgtv.support.atomic import locked, replacing
 
 CHECKPOINTS = "checkpoints"
 IDENTITY = "identity.json"
-MAY_CHANGE = ("max_rounds", "tol", "timeout", "checkpoint_seconds")
+MAY_CHANGE = ("max_rounds", "tol", "timeout", "checkpoint_seconds", "callbacks")
+ADDED_OPTIONS = {"method": "gtvmin", "penalty_weights": "auto", "client_weights": "auto"}  # since version 1
 Table = dict[str, Any]
 
 
@@ -32,7 +33,9 @@ def checkpoints_for(folder: Path, data: str, identify: Callable[[], tuple[Table,
 
     def identity() -> Table:
         options, contents = identify()
-        options = {key: value for key, value in options.items() if key not in MAY_CHANGE}
+        options, contents = (
+            {k: v for k, v in part.items() if k not in MAY_CHANGE} for part in (options, contents)
+        )
         return json.loads(json.dumps({"options": options, "contents": contents}))
 
     path, at_start = folder / CHECKPOINTS / IDENTITY, identity()
@@ -40,7 +43,7 @@ def checkpoints_for(folder: Path, data: str, identify: Callable[[], tuple[Table,
     if path.exists() and (_has_progress(folder) or (folder / SUMMARY).exists()):
         record = _accepted(path, record)
     else:
-        _write(path, record)
+        write_identity(path, record)
     try:
         yield path.parent
     except Exception:
@@ -50,10 +53,10 @@ def checkpoints_for(folder: Path, data: str, identify: Callable[[], tuple[Table,
     finally:
         # What a model does to itself in a run, such as counting its calls, is no change of the scenario.
         if path.exists() and (at_end := identity()) != at_start:
-            _write(path, record | {"afterwards": at_end})
+            write_identity(path, record | {"afterwards": at_end})
 
 
-def _write(path: Path, record: Table) -> None:
+def write_identity(path: Path, record: Table) -> None:
     with replacing(path) as partial:
         path.parent.mkdir(exist_ok=True)
         partial.write_text(json.dumps(record), "utf-8")
@@ -74,6 +77,8 @@ def _accepted(path: Path, now: Table) -> Table:
 def _change(before: Table, now: Table) -> str | None:
     def differing(part: str) -> list[str]:
         old, new = before[part], now[part]
+        if before["format_version"] == 1 or "notes" in before:  # a migrated one has notes
+            old, new = _as_in_version_1(old, new)
         return sorted(key for key in old | new if old.get(key) != new.get(key))
 
     if before["format_version"] > FORMAT_VERSION:
@@ -85,6 +90,17 @@ def _change(before: Table, now: Table) -> str | None:
     if names := differing("contents"):
         return f"the file or code behind {some(names)} has changed"
     return None
+
+
+def _as_in_version_1(old: Table, new: Table) -> tuple[Table, Table]:
+    """Both tables without what version 1 did not record: later options at their defaults, and weights."""
+    new = {k: v for k, v in new.items() if ADDED_OPTIONS.get(k, ()) != v and not k.startswith("tensors in")}
+    for key in old.keys() & new.keys():
+        if isinstance(old[key], dict) and isinstance(new[key], dict):
+            # A setting that only one of them has was added since, or has become automatic.
+            both = old[key].keys() & new[key].keys()
+            old, new = ({**table, key: {name: table[key][name] for name in both}} for table in (old, new))
+    return old, new
 
 
 def drop_checkpoints(folder: Path) -> None:

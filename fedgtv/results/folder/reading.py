@@ -11,13 +11,28 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from fedgtv.arrays import Array
 from fedgtv.config.scenario import Scenario
 from fedgtv.data import Encoding
 from fedgtv.errors import InputError
-from fedgtv.evaluation.results import Results
+from fedgtv.evaluation.results import Results, Trained
 from fedgtv.models.base import Model, Schema
 from fedgtv.models.choice import as_model
 from fedgtv.results.folder import FORMAT_VERSION, SUMMARY
+from fedgtv.results.folder.migration import migrate_summary
+
+NEEDED = {
+    "alpha",
+    "rounds",
+    "total_rounds",
+    "converged",
+    "methods",
+    "clusters",
+    "notes",
+    "task",
+    "metric",
+    "scored_on",
+}
 
 
 def read_run(folder: Path, model: Any, trust: bool) -> tuple[Results, Model, dict[str, Any]]:
@@ -28,15 +43,19 @@ def read_run(folder: Path, model: Any, trust: bool) -> tuple[Results, Model, dic
         if version > FORMAT_VERSION:
             raise InputError(f"{folder} has format version {version}, which needs a newer fedgtv")
         stored = json.loads((folder / "federation.json").read_bytes())
-        results = _results(folder, stored)
+        results, description = _results(folder, stored), stored["model"]
+        for key in NEEDED - results.summary.keys():
+            raise KeyError(key)
         scenario = tomllib.loads((folder / "scenario.toml").read_text("utf-8"))
     except InputError:
         raise
-    except (OSError, EOFError, ValueError, KeyError, TypeError, BadZipFile) as error:
+    except KeyError as error:
+        raise InputError(f"the run in {folder} is damaged: the entry {error} is missing") from error
+    except (OSError, EOFError, ValueError, TypeError, AttributeError, BadZipFile) as error:
         raise InputError(f"the run in {folder} is damaged: {error}") from error
     if model is not None:
         return results, as_model(model), scenario
-    return results, _stored_model(folder, stored["model"], scenario, trust), scenario
+    return results, _stored_model(folder, description, scenario, trust), scenario
 
 
 def _results(folder: Path, stored: dict[str, Any]) -> Results:
@@ -50,23 +69,34 @@ def _results(folder: Path, stored: dict[str, Any]) -> Results:
     parts = tuple(arrays[f"graph/{part}"] for part in ("data", "indices", "indptr"))
     graph = sparse.csr_array(parts, (len(ids), len(ids)))
     graph.check_format()
-    exported = None
-    if "exported/bytes" in arrays:
-        exported = list(
-            map(bytes, np.split(arrays["exported/bytes"], np.cumsum(arrays["exported/sizes"])[:-1]))
-        )
+    baselines = {
+        name: Trained(*_models(arrays, f"baseline {place}/"))
+        for place, name in enumerate(stored.get("baselines", ()))
+    }
+    own, exported = _models(arrays, "")
     return Results(
-        stored["summary"],
+        migrate_summary(stored["summary"]),
         ids,
         columns,
-        {name: array for name, array in arrays.items() if "/" not in name},
+        own,
         graph,
         pd.read_csv(folder / "history.csv", engine="pyarrow"),
         Encoding.from_dict(stored["encoding"]),
         Schema.from_dict(stored["schema"]),
         None if stored["attributes"] is None else pd.DataFrame(stored["attributes"]),
         exported,
+        baselines,
+        pd.DataFrame(stored.get("curves", {"method": [], "round": [], "bytes": []})),
     )
+
+
+def _models(arrays: dict[str, Array], prefix: str) -> tuple[dict[str, Array], list[bytes] | None]:
+    """One method's arrays, and what it exported."""
+    own = {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+    exported = None
+    if "exported/bytes" in own:
+        exported = list(map(bytes, np.split(own["exported/bytes"], np.cumsum(own["exported/sizes"])[:-1])))
+    return {name: array for name, array in own.items() if "/" not in name}, exported
 
 
 def _hashable(value: Any) -> Any:

@@ -22,7 +22,7 @@ from fedgtv.results.folder import FORMAT_VERSION, SUMMARY
 from fedgtv.support.atomic import replacing
 
 FILES = (
-    *(SUMMARY, "scenario.toml", "clients.csv", "edges.csv", "history.csv"),
+    *(SUMMARY, "scenario.toml", "clients.csv", "edges.csv", "history.csv", "curves.csv"),
     *("parameters.npz", "federation.json", "model.pickle", "report.html"),
 )
 
@@ -38,6 +38,7 @@ def write_run(folder: Path, results: Results, model: Model, scenario: dict[str, 
     if description is None:
         _write_model(folder, model)
     tables = {"clients": results.client_table(), "edges": _edge_table(results), "history": results.history}
+    tables |= {"curves": results.curves} if len(results.curves) else {}
     for name, table in tables.items():
         with replacing(folder / f"{name}.csv") as path:
             write_csv(table, path)
@@ -53,7 +54,8 @@ def strict_json(value: Any) -> Any:
         return {key: strict_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(strict_json, value))
-    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, np.ndarray | np.generic):
+        return strict_json(value.tolist())
     if isinstance(value, float) and not math.isfinite(value):
         return None if math.isnan(value) else str(value)
     return value
@@ -63,9 +65,10 @@ def _write_exact(folder: Path, results: Results, description: dict[str, Any] | N
     numeric = {name: column for name, column in results.columns.items() if column.dtype.kind in "biuf"}
     arrays: dict[str, Any] = results.arrays | {f"column/{name}": column for name, column in numeric.items()}
     arrays |= {f"graph/{part}": getattr(results.graph, part) for part in ("data", "indices", "indptr")}
-    if results.exported is not None:
-        arrays["exported/bytes"] = np.frombuffer(b"".join(results.exported), np.uint8)
-        arrays["exported/sizes"] = np.array(list(map(len, results.exported)))
+    arrays |= _exported_arrays("", results.exported)
+    for place, baseline in enumerate(results.baselines.values()):  # by place, since a name may be any text
+        arrays |= {f"baseline {place}/{name}": array for name, array in baseline.arrays.items()}
+        arrays |= _exported_arrays(f"baseline {place}/", baseline.exported)
     with replacing(folder / "parameters.npz") as path:
         np.savez(path, **arrays)
     federation = {
@@ -76,12 +79,21 @@ def _write_exact(folder: Path, results: Results, description: dict[str, Any] | N
         "schema": vars(results.schema),
         "model": description,
         "summary": results.summary,
+        "baselines": list(results.baselines),
+        "curves": results.curves.to_dict("list"),
     }
     _write_text(folder / "federation.json", json.dumps(federation, default=_as_plain))
 
 
+def _exported_arrays(prefix: str, exported: list[bytes] | None) -> dict[str, Any]:
+    if exported is None:
+        return {}
+    joined, sizes = np.frombuffer(b"".join(exported), np.uint8), np.array(list(map(len, exported)))
+    return {f"{prefix}exported/bytes": joined, f"{prefix}exported/sizes": sizes}
+
+
 def _as_plain(value: Any) -> Any:
-    return value.item() if isinstance(value, np.number | np.bool_) else str(value)
+    return value.tolist() if isinstance(value, np.number | np.bool_ | np.ndarray) else str(value)
 
 
 def _write_model(folder: Path, model: Model) -> None:

@@ -1,0 +1,101 @@
+"""The Flower apps of every runtime, and how they find a scenario and its data under `flwr run`."""
+
+import sys
+import time
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedgtv.config.options import Options, Plan
+from fedgtv.config.scenario import Scenario
+from fedgtv.data import FederatedData
+from fedgtv.errors import InputError
+from fedgtv.federation.apps import Config, make_client_app, make_server_app
+from fedgtv.federation.checkpoints import Checkpoints
+from fedgtv.federation.coordinator import Federation
+from fedgtv.federation.discovery import discover
+from fedgtv.federation.history import History
+from fedgtv.federation.node import Node
+from fedgtv.federation.privacy.redaction import discreet
+from fedgtv.federation.setup import node_class
+from fedgtv.methods.choice import named_methods
+
+LOG_SECONDS = 5  # the least time between two lines of the log, within a phase
+
+
+def client_app_in(folder: Path) -> Any:
+    """The `ClientApp` of the Flower app in `folder`, where a relative `scenario` of the run config starts."""
+    return make_client_app(partial(_load_node, folder))
+
+
+def server_app_in(folder: Path) -> Any:
+    """The `ServerApp` of the Flower app in `folder`."""
+    return make_server_app(partial(_run_scenario, folder))
+
+
+@cache
+def _read(path: Path) -> tuple[Scenario, Plan]:
+    scenario = Scenario.read(path)
+    sys.path.insert(0, str(scenario.folder))  # for good, since Flower gives each run its own processes
+    plan = Plan(Options.of(scenario.options))
+    named_methods(plan.options)  # a node must import the methods to know their operations
+    return scenario, plan
+
+
+@cache
+def _load_data(path: Path, own: str | None) -> FederatedData:
+    """The scenario's data, or a node's from its `own` path. The nodes of a Ray worker share one copy."""
+    scenario = _read(path)[0]
+    if own is None:
+        return scenario.load_data()
+    table = scenario.data or {}
+    # In a list, a file without a client column is one client, as it would be in a folder.
+    alone = "name" not in table and "client" not in table and Path(own).expanduser().is_file()
+    return replace(scenario, data={**table, "path": [own] if alone else own}).load_data()
+
+
+def _load_node(folder: Path, run_config: Config, node_config: Config) -> tuple[Node, str]:
+    own = str(node_config["data"]) if "data" in node_config else None
+    index, count = int(node_config.get("partition-id", 0)), int(node_config.get("num-partitions", 0))
+    if own is None and not ("partition-id" in node_config and 0 <= index < count):
+        raise InputError("a node's config needs `data`, or else a `partition-id` below its `num-partitions`")
+    return _node(folder / run_config["scenario"], own, index, count)
+
+
+@cache
+def _node(path: Path, own: str | None, index: int, count: int) -> tuple[Node, str]:
+    plan = _read(path)[1]
+    with discreet("reading its data") if plan.privacy else nullcontext():
+        data = _load_data(path, own)
+    partition = np.array_split(np.arange(data.n_clients), count)[index] if own is None else None
+    return node_class(plan)(plan, data, index, partition), data.fingerprint()
+
+
+def _run_scenario(folder: Path, grid: Any, run_config: Config) -> None:
+    from fedgtv.api.runner import execute  # a node starts faster without what only the coordinator needs
+
+    scenario, plan = _read(folder / run_config["scenario"])
+    out = Path(run_config["out"]).expanduser().resolve()
+    federation = Federation(grid, History(Checkpoints(), _Log()), plan.options.timeout)
+    fingerprint = partial(discover, federation, int(run_config["nodes"]))
+    run = execute(federation, plan, fingerprint, scenario, out, run_config["resume"])
+    print(run, *run.summary["notes"], f"Saved in {out}", sep="\n", flush=True)
+
+
+class _Log:
+    """Prints progress, which Flower streams to whoever started the run."""
+
+    phase, last = "", 0.0
+
+    def __call__(self, phase: str, rounds: int, residual: float) -> None:
+        if phase != self.phase or time.monotonic() > self.last + LOG_SECONDS:
+            figure = "" if np.isnan(residual) else f", residual {residual:.1e}"
+            print(f"round {rounds:,}: {phase}{figure}", flush=True)
+            self.phase, self.last = phase, time.monotonic()
+
+
+client_app, server_app = client_app_in(Path()), server_app_in(Path())

@@ -1,0 +1,41 @@
+"""Which rows, and which form of the model, an operation works with."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fedgtv.models.base import Learner, Model
+
+
+@dataclass(frozen=True)
+class Scope:
+    """All training rows or those outside one `fold`, a `ridge` in place of the model's, and class shares.
+
+    `class_shares` is whether a method has asked for them, or the pseudo-counts with which it has.
+    """
+
+    fold: int | None = None
+    ridge: float | None = None
+    class_shares: bool | Sequence[float] = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.class_shares, bool):  # a message has made a list of it
+            object.__setattr__(self, "class_shares", tuple(map(float, self.class_shares)))
+
+    def learner(self, learner: Learner) -> Learner:
+        """The run's learner as this scope has it, on the coordinator and on the nodes alike."""
+        if self.class_shares:
+            learner = learner.with_class_shares(self._pseudo_counts)
+        return learner if self.ridge is None else learner.with_ridge(self.ridge)
+
+    def model(self, model: Model) -> Model:
+        """The model that, given to another run, trains as the run's does in this scope."""
+        if self.class_shares:
+            model = model.with_class_shares(self._pseudo_counts)
+        if self.ridge is None or not hasattr(model, "ridge"):
+            return model
+        return dataclasses.replace(model, ridge=self.ridge)  # type: ignore[type-var]
+
+    @property
+    def _pseudo_counts(self) -> Sequence[float] | None:
+        return None if isinstance(self.class_shares, bool) else self.class_shares

@@ -1,0 +1,40 @@
+"""Training any method: tune what it leaves open, and then fit on all training rows."""
+
+from dataclasses import replace
+from typing import Any
+
+from fedgtv.errors import InputError
+from fedgtv.evaluation.curves import Curve
+from fedgtv.evaluation.tuning import tune
+from fedgtv.federation.clients import Clients
+from fedgtv.federation.handles import Models
+from fedgtv.methods.base import Fit, Method
+from fedgtv.methods.choice import given_settings, with_settings
+
+
+def train(clients: Clients, name: str, method: Method) -> tuple[Fit, int]:
+    """The fit, and the rounds of its final training. Its curve is left in the history."""
+    clients.history.phase = name
+    listed = method.candidates(clients) if hasattr(method, "candidates") else {}
+    for setting in [setting for setting in listed if not hasattr(method, setting)]:
+        raise InputError(
+            f"the method {name!r} lists candidates for {setting!r}, which is none of its settings"
+        )
+    unset = {setting: values for setting, values in listed.items() if getattr(method, setting) is None}
+    chosen = tune(clients, lambda fold, setting: _fit(fold, method, setting).models, unset)
+    curve = Curve(clients, name)
+    fit = _fit(replace(clients, observer=curve), method, chosen)
+    curve.finish(fit.models)
+    if curve.stopped:
+        fit = replace(fit, notes=[*fit.notes, f"A callback stopped {name} after round {curve.round:,}."])
+    return replace(fit, settings=given_settings(method) | chosen | fit.settings), curve.round
+
+
+def _fit(clients: Clients, method: Method, setting: dict[str, Any]) -> Fit:
+    method = with_settings(method, setting)
+    fit = method.fit(clients.with_ridge(getattr(method, "ridge", None)))
+    if not isinstance(fit, Fit) or not isinstance(fit.models, Models):
+        raise InputError(
+            f"{type(method).__name__}.fit must return Fit(models), with a handle from new_models"
+        )
+    return fit

@@ -1,0 +1,129 @@
+"""One method's trained models, as users hold them."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedgtv.arrays import Array
+from fedgtv.data import Encoding
+from fedgtv.data.cells import to_numbers
+from fedgtv.data.ids import id_texts, number_ids
+from fedgtv.data.io.files import find_column
+from fedgtv.errors import InputError, some
+from fedgtv.evaluation.results import Results, Trained
+from fedgtv.models.base import Learner, Model
+from fedgtv.results.predictions import Predictor
+
+
+class TrainedModels:
+    """A model for each client, from one method. A `Run` is one, and so is each of `Run.baselines`.
+
+    Attributes
+    ----------
+    method : str
+    client_ids : list
+        The order of every array.
+    model : Model
+    clusters : ndarray of shape (clients,) or None
+    settings : dict
+        What the method was given, or tuning chose.
+    """
+
+    def __init__(self, results: Results, model: Model, method: str, trained: Trained) -> None:
+        self._results, self._trained = results, trained
+        self.method: str = method
+        self.model: Model = model
+        self.client_ids: list[Any] = results.ids
+        self.clusters: Array | None = trained.arrays.get("clusters")
+        self.settings: dict[str, Any] = results.summary["methods"][method].get("settings", {})
+
+    @property
+    def parameters(self) -> Array | None:
+        """(clients, size), in the model's units; None for models coupled through predictions."""
+        return self._trained.arrays["parameters"] if self._learner.parametric else None
+
+    def predict(self, client_id: Any, X: Any) -> Array:
+        """One client's predictions, as labels or in the target's units.
+
+        Parameters
+        ----------
+        client_id
+            One of `client_ids`.
+        X : array of shape (rows, ...) or DataFrame
+            For data from a table, its raw columns.
+
+        Returns
+        -------
+        ndarray of shape (rows,)
+        """
+        return self._predictor(client_id).predict(X)
+
+    def predict_table(self, frame: pd.DataFrame) -> Array:
+        """A prediction for each row, by the model of the client that the row names.
+
+        Parameters
+        ----------
+        frame : DataFrame
+            The client column and the features.
+
+        Returns
+        -------
+        ndarray of shape (rows,)
+        """
+        encoding = self._results.encoding
+        client = find_column(frame, encoding.client_column or "client")
+        codes, ids = number_ids(frame[client], "client")
+        predictors = list(map(self._predictor, ids))
+        X = encoding.features(
+            frame if encoding.columns is not None else _array_features(frame, client, encoding)
+        )
+        answers = np.zeros(len(X), int if encoding.classes else float)
+        for code, rows in pd.Series(codes).groupby(codes).indices.items():
+            answers[rows] = predictors[code].answer(X[rows])
+        return encoding.decode(answers)
+
+    def __repr__(self) -> str:
+        return f"TrainedModels({self.method}, {len(self.client_ids):,} clients, {self._score})"
+
+    @property
+    def _score(self) -> str:
+        summary = self._results.summary
+        return f"{summary['scored_on']} {summary['metric']} {summary['methods'][self.method]['score']:.4g}"
+
+    @cached_property
+    def _learner(self) -> Learner:
+        learner = self.model.encoded(self._results.encoding).prepare(self._results.schema)
+        if learner.size != (size := self._trained.arrays["parameters"].shape[1]):
+            raise InputError(f"this model has {learner.size:,} coupled parameters, but the run has {size:,}")
+        return learner
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {text: position for position, text in enumerate(id_texts(self.client_ids))}
+
+    def _position(self, client_id: Any) -> int:
+        if (position := self._positions.get(id_texts([client_id])[0])) is None:
+            known = f"this run's ids, as typed, are {some(self.client_ids)}"
+            raise InputError(
+                f"unknown client {str(client_id)!r}; {known}; Run.join gives a new client a model"
+            )
+        return position
+
+    def _predictor(self, client_id: Any) -> Predictor:
+        arrays, exported, at = self._trained.arrays, self._trained.exported, self._position(client_id)
+        vectors = arrays["parameters"][at], arrays["private"][at]
+        return Predictor(self._learner, self._results.encoding, *vectors, exported[at] if exported else None)
+
+
+def _array_features(frame: pd.DataFrame, client: str, encoding: Encoding) -> Array:
+    """Where a run on arrays knows no column names, every other column is a feature, in order."""
+    names = [find_column(frame, name) for name in encoding.array_columns or ()]
+    names, width = names or [name for name in frame if name != client], math.prod(encoding.feature_shape)
+    if len(names) != width:
+        raise InputError(f"this run needs {width} feature columns besides {client!r}, not {len(names)}")
+    return np.column_stack([to_numbers(frame[name], frame.attrs.get("decimal")) for name in names]).reshape(
+        -1, *encoding.feature_shape
+    )
