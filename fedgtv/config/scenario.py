@@ -13,6 +13,7 @@ from typing import Any
 
 from fedgtv import datasets
 from fedgtv.config.options import Options
+from fedgtv.config.privacy.reading import read_private_table
 from fedgtv.data import FederatedData, read_table
 from fedgtv.data.io.delimited import read_text
 from fedgtv.errors import InputError, unknown
@@ -69,7 +70,12 @@ class Scenario:
                     raise InputError(f"{key!r} is an option of the run; write it above the [data] table")
                 raise unknown("data setting", key, known)
         if "name" not in self.data:
-            return read_table(**self.data)
+            privacy = self.options.get("privacy")
+            return (
+                read_table(**self.data)
+                if privacy is None
+                else read_private_table(**self.data, privacy=privacy)
+            )
         with self.importing():
             data = plugins.resolve("data", self.data, GENERATORS)
         if not isinstance(data, FederatedData):
