@@ -7,6 +7,7 @@ clients that becomes `Losses`, on which solvers work. W is (clients, size): one 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -130,7 +131,7 @@ class Learner(ABC):
     def initial_private(self) -> Array:
         return np.empty(0)
 
-    @property
+    @cached_property
     def blocks(self) -> dict[str, slice]:
         """Where each layer lies in the coupled vector, in order."""
         return {"all": slice(0, self.size)}

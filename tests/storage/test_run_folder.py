@@ -72,7 +72,7 @@ def test_ids_keep_their_types(tmp_path):
 
 def test_the_summary_is_strict_json_with_a_version(saved):
     summary = json.loads((saved / "summary.json").read_text(), parse_constant=pytest.fail)
-    assert summary["format_version"] == 1 and summary["alpha"] == 1
+    assert summary["format_version"] == 2 and summary["alpha"] == 1
 
 
 def test_a_folder_that_holds_a_run_is_left_untouched(saved):
