@@ -91,14 +91,20 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(value, BaseEstimator):
         return [type(value), value.get_params(deep=False)]
     if type(value).__module__.startswith("fedgtv.") and dataclasses.is_dataclass(value):
-        settings = [(field, getattr(value, field.name)) for field in dataclasses.fields(value) if field.init]
-        return [
-            set_to
-            for field, set_to in settings
-            if set_to is not None or "digested_when_set" not in field.metadata
-        ]
+        return list(_settings(value))
     users = _is_users(sys.modules.get(type(value).__module__))
     return [type(value), getattr(value, "__dict__", None)] if users else []
+
+
+def _settings(value: Any) -> Iterator[Any]:
+    """A dataclass's fields, as version 0.1 had them unless a newer one is set."""
+    for field in dataclasses.fields(value):
+        if not field.init:
+            continue
+        if (setting := getattr(value, field.name)) is not None:
+            yield setting
+        elif "digested_when_set" not in field.metadata:
+            yield field.metadata.get("digested_as")
 
 
 def _globals(code: CodeType) -> list[str]:

@@ -1,6 +1,6 @@
-"""Named tensors as consecutive columns of an array with a row per client."""
+"""Named tensors as consecutive columns of a table with a row per client."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,29 +10,55 @@ from torch import Tensor
 from fedgtv.arrays import Array
 
 Tensors = dict[Any, Tensor]
-OFFSETS = ".offsets"  # no tensor of a module can have this name
+Table = Any
+"""A NumPy array, or a tensor on the device."""
 Clients = Array | int
 """An array of clients gives tensors a leading axis; a single client gives the module's own shapes."""
 
 
 class Layout:
-    def __init__(self, examples: Mapping[Any, Tensor], start: int = 0) -> None:
-        self.examples = {name: tensor.detach() for name, tensor in examples.items()}
+    """Tensors named in `as_bits` are stored 16 bits to a column, which any float holds exactly."""
+
+    def __init__(self, examples: Mapping[Any, Tensor], start: int = 0, as_bits: Collection[Any] = ()) -> None:
+        self.examples = {name: tensor.detach().clone() for name, tensor in examples.items()}
+        self.as_bits = set(as_bits)
         self.columns = {}
         for name, tensor in examples.items():
-            self.columns[name] = slice(start, start := start + tensor.numel())
+            width = tensor.nbytes // 2 if name in self.as_bits else tensor.numel()
+            self.columns[name] = slice(start, start := start + width)
         self.end = start
 
-    def read(self, array: Array, clients: Clients) -> Tensors:
-        """Copies, with the examples' types and devices."""
+    def read(self, table: Table, clients: Clients) -> Tensors:
+        """Tensors with the examples' types and devices. A single client's may be views of the table."""
         tensors = {}
         for name, example in self.examples.items():
-            values = array[clients, self.columns[name]]
-            values = values.copy() if isinstance(clients, int) else values
-            tensors[name] = torch.from_numpy(values.reshape(values.shape[:-1] + example.shape)).to(example)
+            values = table[clients, self.columns[name]]
+            if not isinstance(values, Tensor):
+                values = torch.from_numpy(np.require(values, requirements="W"))
+            if name in self.as_bits:
+                values = values.to(torch.int16).view(example.dtype)
+            tensors[name] = values.reshape(values.shape[:-1] + example.shape).to(example)
         return tensors
 
-    def write(self, array: Array, clients: Clients, tensors: Mapping[Any, Tensor]) -> None:
-        for name, columns in self.columns.items():
-            shape = (*np.shape(clients), columns.stop - columns.start)
-            array[clients, columns] = tensors[name].numpy(force=True).reshape(shape)
+    def write(self, table: Table, clients: Clients, tensors: Mapping[Any, Tensor]) -> None:
+        """Store those of the `tensors` that have columns here."""
+        for name in self.columns.keys() & tensors.keys():
+            values = tensors[name].detach().reshape(*np.shape(clients), self.examples[name].numel())
+            if name in self.as_bits:
+                values = values.to(self.examples[name].dtype).contiguous().view(torch.int16)
+            if isinstance(table, Tensor):
+                table[clients, self.columns[name]] = values.to(table)
+            else:  # NumPy has no bfloat16
+                values = values.float() if values.dtype == torch.bfloat16 else values
+                table[clients, self.columns[name]] = values.numpy(force=True)
+
+
+def inexact(tensors: Mapping[Any, Tensor], dtype: torch.dtype) -> set[Any]:
+    """The names of the tensors whose values a finite float of `dtype` might not hold."""
+
+    def fits(name: Any, tensor: Tensor) -> bool:
+        if tensor.is_floating_point():
+            return tensor.itemsize <= dtype.itemsize and bool(tensor.isfinite().all())
+        return tensor.itemsize <= 2 or str(name).endswith("num_batches_tracked")
+
+    return {name for name, tensor in tensors.items() if not fits(name, tensor)}

@@ -9,6 +9,7 @@ from torch import Tensor, optim
 
 from fedgtv.errors import InputError, unknown
 from fedgtv.models.pytorch.layout import Tensors
+from fedgtv.models.pytorch.modules import first_line
 
 USUAL_STEP = 0.1  # plain SGD's default, and about what adaptive optimisers amount to
 NAMED = {
@@ -33,9 +34,9 @@ ELEMENTWISE = {
 
 
 class Recipe:
-    """`state` has an example of each tensor that the optimiser keeps, by (parameter, key).
+    """`state` has an example of each tensor or number that the optimiser keeps, by (holder, key).
 
-    An optimiser that keeps anything but tensors, as L-BFGS does, starts afresh in every round.
+    An optimiser that keeps anything else, as L-BFGS does, starts afresh in every round.
     """
 
     def __init__(
@@ -55,29 +56,74 @@ class Recipe:
             raise InputError(
                 f"the optimizer function returned a {type(optimizer).__name__}, not an optimiser"
             )
-        for tensor in trial.values():
-            tensor.grad = torch.ones_like(tensor)
-        optimizer.step(lambda: 0.0)
-        state = {(name, key): value for name in trial for key, value in optimizer.state[trial[name]].items()}
-        self.state = state if all(isinstance(value, Tensor) for value in state.values()) else {}
-        self.elementwise = type(optimizer) in {NAMED[name] for name in ELEMENTWISE}
-        self._shared_keys = {key for key in ("step", "mu_product", "eta", "mu") if self.elementwise}
         group = optimizer.param_groups[0]
         is_sgd = isinstance(optimizer, optim.SGD)
         self.step = float(group["lr"]) / max(1 - group["momentum"], 0.01) if is_sgd else USUAL_STEP
         """About how far a unit gradient moves a parameter in one step."""
+        kept = _kept_by_a_step(optimizer, trial)
+        kept = kept if all(isinstance(value, Tensor | int | float) for value in kept.values()) else {}
+        self._number_types = {
+            key: type(value) for key, value in kept.items() if not isinstance(value, Tensor)
+        }
+        self.state = {key: _as_tensor(value) for key, value in kept.items()}
+        self.elementwise = type(optimizer) in {NAMED[name] for name in ELEMENTWISE}
+        self._shared_keys = {key for key in ("step", "mu_product", "eta", "mu") if self.elementwise}
+
+    def state_without_numbers(self) -> Tensors:
+        """The parameters' state if it consists of tensors alone, and else nothing."""
+        state = {key: tensor for key, tensor in self.state.items() if isinstance(key[0], str)}
+        return {} if state.keys() & self._number_types.keys() else state
 
     def resume(self, parameters: Tensors, state: Tensors, decay: float) -> optim.Optimizer:
         optimizer = self._make(list(parameters.values()))
         for group in optimizer.param_groups:
             group["lr"] = group["lr"] * decay
-        for (name, key), value in state.items():
-            # Stacked clients have taken equally many steps, so they agree on the counters.
-            optimizer.state[parameters[name]][key] = value.flatten()[0] if key in self._shared_keys else value
+        holders = _holders(optimizer, parameters)
+        for (holder, key), value in state.items():
+            if number_type := self._number_types.get((holder, key)):
+                holders[holder][key] = number_type(value.item())
+            else:  # stacked clients have taken equally many steps, so they agree on the counters
+                holders[holder][key] = (value.flatten()[0] if key in self._shared_keys else value).clone()
         return optimizer
 
     def suspend(self, optimizer: optim.Optimizer, parameters: Tensors, lead: tuple[int, ...]) -> Tensors:
+        holders = _holders(optimizer, parameters)
         return {
-            (name, key): optimizer.state[parameters[name]][key].expand(lead + example.shape)
-            for (name, key), example in self.state.items()
+            (holder, key): _as_tensor(holders[holder][key]).expand(lead + example.shape)
+            for (holder, key), example in self.state.items()
+            if key in holders[holder]
         }
+
+
+def _holders(optimizer: optim.Optimizer, parameters: Tensors) -> dict[Any, dict[str, Any]]:
+    """Where an optimiser keeps things: with a parameter (by name), in a group (by number), or on itself."""
+    by_name = {name: optimizer.state[tensor] for name, tensor in parameters.items()}
+    return {**by_name, **dict(enumerate(optimizer.param_groups)), None: vars(optimizer)}
+
+
+def _kept_by_a_step(optimizer: optim.Optimizer, parameters: Tensors) -> dict[tuple[Any, str], Any]:
+    """The parameters' state after a trial step, and any counter elsewhere that the step changed."""
+
+    def entries() -> dict[tuple[Any, str], Any]:
+        holders = _holders(optimizer, parameters)
+        return {(holder, key): value for holder in holders for key, value in holders[holder].items()}
+
+    before = entries()
+    for tensor in parameters.values():
+        tensor.grad = torch.ones_like(tensor)
+    try:
+        optimizer.step(lambda: 0.0)
+    except Exception as error:
+        raise InputError(
+            f"the optimizer failed on a trial step with dense gradients and a closure: {first_line(error)}"
+        ) from error
+    return {
+        (holder, key): value
+        for (holder, key), value in entries().items()
+        if (holder in parameters and value is not None)
+        or (isinstance(value, int | float) and key != "lr" and value != before.get((holder, key)))
+    }
+
+
+def _as_tensor(value: Tensor | float) -> Tensor:
+    return value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)

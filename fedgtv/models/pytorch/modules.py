@@ -1,0 +1,100 @@
+"""Making, copying and inspecting the user's module."""
+
+import copy
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+from zlib import crc32
+
+import torch
+from torch import Tensor, nn
+
+from fedgtv.errors import InputError, unknown
+from fedgtv.models.pytorch.layout import Tensors
+
+
+def make(make_module: Callable[[], Any]) -> nn.Module:
+    module = make_module()
+    if not isinstance(module, nn.Module):
+        raise InputError(f"make_module returned a {type(module).__name__}, not a torch.nn.Module")
+    return module
+
+
+def copy_of(module: nn.Module, shared: Collection[str] = ()) -> nn.Module:
+    """A deep copy, in which the parameters named in `shared` are frozen and use the original's memory."""
+    originals = dict(module.named_parameters())
+    memo: dict[int, Any] = {
+        id(tensor): nn.Parameter(tensor.detach(), requires_grad=False)
+        for name, tensor in originals.items()
+        if name in shared and not nn.parameter.is_lazy(tensor)
+    }
+    for (
+        layer
+    ) in module.modules():  # pruning and the old weight_norm keep a computed weight, which cannot be copied
+        for value in vars(layer).values():
+            if isinstance(value, Tensor) and not value.is_leaf:
+                memo[id(value)] = value.detach()
+    try:
+        with torch.no_grad():  # or TorchScript's copies would not be leaves
+            copied = copy.deepcopy(module, memo)
+    except Exception as error:
+        raise InputError(
+            f"the module cannot be copied: {first_line(error)}; keep files, locks and the like outside it"
+        ) from error
+    for name, tensor in copied.named_parameters():
+        tensor.requires_grad = originals[name].requires_grad and name not in shared
+        for hook in (originals[name]._backward_hooks or {}).values() if tensor.requires_grad else ():
+            tensor.register_hook(hook)
+    return copied
+
+
+def named(option: str, wanted: str | Sequence[str], module: nn.Module, every_name: bool = True) -> set[str]:
+    """The tensors that have one of the names, or lie in a layer that has. Each comes under its first name.
+
+    A tied weight has several names, and without `every_name` only its first counts.
+    """
+    first = {id(tensor): name for name, tensor in (*module.named_buffers(), *module.named_parameters())}
+    parameters = dict(module.named_parameters(remove_duplicate=not every_name))
+    buffers = dict(module.named_buffers(remove_duplicate=False)) if option == "personal" else {}
+    found = set()
+    for name in [wanted] if isinstance(wanted, str) else wanted:
+        members = [tensor for full, tensor in parameters.items() if f"{full}.".startswith(f"{name}.")]
+        if not (members := members or ([buffers[name]] if name in buffers else [])):
+            raise unknown(f"{option} layer", name, dict.fromkeys(map(layer_of, parameters)))
+        found |= {first[id(tensor)] for tensor in members}
+    return found
+
+
+def layer_of(name: str) -> str:
+    return name.rpartition(".")[0] or name
+
+
+def logits(outputs: Any) -> Any:
+    """The `logits` of an output that has them, as those of Hugging Face's models do."""
+    if isinstance(outputs, Tensor):
+        return outputs
+    return (
+        outputs.get("logits", outputs)
+        if isinstance(outputs, Mapping)
+        else getattr(outputs, "logits", outputs)
+    )
+
+
+def checksums(tensors: Tensors) -> dict[str, int]:
+    def raw(tensor: Tensor) -> Any:
+        dense = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+        return dense.reshape(-1).contiguous().view(torch.uint8).numpy(force=True)
+
+    return {name: crc32(raw(tensor)) for name, tensor in tensors.items()}
+
+
+def versions(tensors: Tensors) -> dict[str, tuple[int, int]]:
+    """Stamps that change when a tensor is replaced or written to."""
+    return {name: (id(tensor), tensor._version) for name, tensor in tensors.items()}
+
+
+def differing(before: Mapping[str, Any], after: Mapping[str, Any]) -> set[str]:
+    return {name for name in before if before[name] != after.get(name)}
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
