@@ -21,12 +21,12 @@ from simulations.tables import print_table
 SHIFTS: dict[str, dict[str, Any]] = {"rotations": {"n_rotations": 4}, "label shifts": {"n_label_shifts": 4}}
 
 
-def read_images(folder: Path) -> tuple[Array, Array]:
+def read_images(folder: Path, part: str = "train") -> tuple[Array, Array]:
     def read(name: str, header: int) -> Array:
         return np.frombuffer(gzip.decompress((folder / name).read_bytes()), np.uint8, offset=header)
 
-    images = read("train-images-idx3-ubyte.gz", 16).reshape(-1, 28, 28)
-    return images / np.float32(255), read("train-labels-idx1-ubyte.gz", 8)
+    images = read(f"{part}-images-idx3-ubyte.gz", 16).reshape(-1, 28, 28)
+    return images / np.float32(255), read(f"{part}-labels-idx1-ubyte.gz", 8)
 
 
 def main() -> None:

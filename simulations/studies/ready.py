@@ -22,7 +22,7 @@ from fedgtv.studies import Study
 from simulations.tables import print_table
 
 Sweep = Callable[[str], Study]
-TERMS = ["deviation", "sharp_bound", "bound"]
+TERMS = ["deviation", "gradient_bound", "sharp_bound", "bound"]
 
 
 def bound(sweep: Sweep) -> Figure:
