@@ -131,9 +131,12 @@ class NumpyLosses(SteppedLosses):
             self._last_gradient = W.copy(), self.shard.weights[:, None] * gradient
         return self._last_gradient[1].copy()
 
-    def curvature(self, W: Array, shift: Array) -> Curvature:
+    def hessians(self, W: Array) -> Array:
         hessians = self._each("hessian", W.shape[1:] * 2, W, self.shard.rows, self.holders)
-        hessians *= self.shard.weights[:, None, None]
+        return hessians * self.shard.weights[:, None, None]
+
+    def curvature(self, W: Array, shift: Array) -> Curvature:
+        hessians = self.hessians(W)
         # Where the loss is flat, as Huber's is far out, only this keeps Newton's step finite.
         floor = 1e-6 * np.linalg.norm(self.gradient(W), axis=1)
         hessians += (shift + floor)[:, None, None] * np.eye(W.shape[1])

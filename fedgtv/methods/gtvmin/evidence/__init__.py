@@ -1,0 +1,1 @@
+"""Learning the coupling from the marginal likelihood of a model of how clients differ."""

@@ -1,0 +1,101 @@
+"""From the sampler's components to mixtures with several counts of clusters, for the evidence to compare."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fedgtv.arrays import Array
+from fedgtv.methods.gtvmin.evidence.families import Family
+from fedgtv.methods.gtvmin.evidence.fitting import Estimate
+from fedgtv.methods.gtvmin.evidence.posterior import Mixture
+from fedgtv.methods.gtvmin.evidence.search import Components, Sampler, squared_distances
+
+LADDER = (2, 3, 4, 6, 10, 16)  # counts that are tried whatever the tree suggests
+START_SPREAD = 0.3  # of the noise, for the intercepts and again for all slopes together
+LOGIT_NOISE = 3.0  # about what one row of a classifier tells of its logit
+
+
+def starting_spread(family: Family, noise: float | None) -> Array:
+    slopes = max(int((~family.levels).sum()), 1)
+    return START_SPREAD * (noise or LOGIT_NOISE) * np.where(family.levels, 1, 1 / slopes)
+
+
+class Tree:
+    """Ward's tree on a sampler's components, in the metric of the pooled curvature."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        self.sampler, parts = sampler, sampler.parts
+        # Beside clear clusters, a noisy component holds strays, and one client alone is no cluster.
+        settled = parts.rows[sampler.quiet].sum() > 0.9 * parts.rows.sum()
+        kept = sampler.quiet if settled else parts.sizes >= min(2, parts.sizes.max())
+        self.parts, self.noise = parts.combined(np.eye(len(kept))[kept]), sampler.fits.noise[kept]
+        self.cuts, self.heights = _ward(sampler.centres[kept], self.parts.rows, parts.curvatures.sum(axis=0))
+
+    def counts(self) -> list[int]:
+        """The largest count, those below which merging costs most, and a ladder."""
+        most = len(self.noise)
+        costs = np.array([self.heights[count] for count in range(1, most)])
+        jumps = 2 + np.argsort(costs[1:] / (costs[:-1] + 1e-300), kind="stable")[:2]
+        return sorted({count for count in (most, *jumps.tolist(), *LADDER) if 1 < count <= most})
+
+    def loss(self, count: int) -> float:
+        """The mean cost of a training row, when every client uses the model of its cluster."""
+        parts, offsets, _ = self._fitted(count)
+        bent = np.einsum("ki,kij,kj->k", offsets, parts.curvatures, offsets)
+        return float((parts.costs - (offsets * parts.linear).sum(axis=1) + bent / 2).sum() / parts.rows.sum())
+
+    def start(self, count: int, single: Estimate) -> Estimate:
+        """A mixture of `count` components, with what else it needs from the fit of a `single` one."""
+        parts, offsets, noises = self._fitted(count)
+        noise = float(np.exp(parts.rows @ np.log(noises) / parts.rows.sum())) if single.mixture.noise else None
+        family, centres = self.sampler.family, self.sampler.prior.mean + offsets
+        spread = starting_spread(family, noise)
+        if self.sampler.own_levels:
+            spread = np.where(family.levels, single.mixture.spread, spread)
+        shares = parts.sizes / parts.sizes.sum()
+        variance = max(single.variance, float(np.square(centres[:, family.penalised]).mean()))
+        return Estimate.starting_at(Mixture(centres, shares, spread, noise, single.mixture.noise_dof), variance)
+
+    def _fitted(self, count: int) -> tuple[Components, Array, Array]:
+        joined = (self.cuts[count] == np.arange(count)[:, None]) * 1.0
+        parts, (prior, typical) = self.parts.combined(joined), (self.sampler.prior, self.sampler.typical)
+        fits = prior.fit(parts, joined @ (self.parts.rows * self.noise) / parts.rows, typical)
+        return parts, fits.offsets, fits.noise
+
+
+def neighbours(estimate: Estimate) -> list[Estimate]:
+    """The mixture with its closest components merged, and with its largest one split."""
+    mixture, curvature = estimate.mixture, estimate.sums["curvatures"].sum(axis=0)
+    centres, shares, count = mixture.centres, mixture.shares, estimate.count
+    largest = int(shares.argmax())
+    # The halves start along the direction in which the spread matters most, about one client's error apart.
+    roots = np.sqrt(mixture.spread)
+    direction = roots * np.linalg.eigh(curvature * np.outer(roots, roots))[1][:, -1]
+    direction *= np.sign(direction[np.abs(direction).argmax()])
+    step = direction * np.sqrt(estimate.sums["sizes"].sum() / (direction @ curvature @ direction + 1e-300)) * 0.7
+    split = np.vstack([centres, centres[largest] + step]), np.append(shares, shares[largest] / 2)
+    split[0][largest] -= step
+    split[1][largest] /= 2
+    changed = [split]
+    if count > 2:
+        joined = (_ward(centres, shares, curvature, count - 1)[0][count - 1] == np.arange(count - 1)[:, None]) * shares
+        changed.append((joined @ centres / joined.sum(axis=1, keepdims=True), joined.sum(axis=1)))
+    return [
+        Estimate.starting_at(replace(mixture, centres=centres, shares=shares), estimate.variance)
+        for centres, shares in changed
+    ]
+
+
+def _ward(points: Array, weights: Array, metric: Array, least: int = 1) -> tuple[dict[int, Array], dict[int, float]]:
+    """For each count down to `least`, the points' labels and the cost of the merge that led there."""
+    labels = np.arange(len(points))
+    cuts, heights, points, weights = {len(points): labels}, {}, points.copy(), weights.copy()
+    while len(points) > least:
+        costs = squared_distances(points, metric) / (1 / weights[:, None] + 1 / weights)
+        costs[np.tril_indices(len(points))] = np.inf
+        first, second = pair = list(np.unravel_index(costs.argmin(), costs.shape))
+        points[first], weights[first] = np.average(points[pair], 0, weights[pair]), weights[pair].sum()
+        points, weights = np.delete(points, second, axis=0), np.delete(weights, second)
+        labels = np.where(labels == second, first, labels - (labels > second))
+        cuts[len(points)], heights[len(points)] = labels, max(float(costs[first, second]), 0.0)
+    return cuts, heights

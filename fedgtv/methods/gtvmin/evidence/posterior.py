@@ -1,0 +1,253 @@
+"""Node side: each client's posterior under a mixture.
+
+    w_i ~ sum_k shares_k N(centres_k, spread)        noise_i ~ inverse gamma(noise_dof, noise)
+
+Rows are whitened by the covariance that the spread and the noise give them. With B and e a client's whitened
+rows and residuals at a centre, g = B'e is the slope of its log marginal likelihood there, B'B the curvature,
+and centre + spread g its posterior mode.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.special import gammaln
+
+from fedgtv.arrays import Array
+from fedgtv.methods.gtvmin.evidence.likelihoods import (
+    Gaussian,
+    Likelihood,
+    apply,
+    apply_transposed,
+    residual_squares,
+    squares,
+)
+
+NEGLIGIBLE = 1e-4  # a membership below this is left out of the sums
+NEAREST = 3  # where each component needs Newton steps of its own, a client considers this many
+NEWTON_STEPS, HALVINGS, NEWTON_TOLERANCE = 12, 12, 1e-3
+NOISE_PASSES = 3
+ODDS_OF_UNLIKE = 1e-4  # the prior odds that a client belongs to no component
+UNLIKE_VARIANCE = 2.0  # of such a client's standardised parameters
+GROSS = 10.0  # times the usual noise variance
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """How clients differ.
+
+    Attributes
+    ----------
+    centres : (components, size) array
+    shares : (components,) array
+    spread : (size,) or (size, size) array
+        The variances, or the covariance, of a client's parameters about its centre.
+    noise, noise_dof : float or None
+        The scale and the degrees of freedom of the clients' noise variances; None for a classifier.
+    binding : bool
+        Whether every client must belong to a component, as at the start, when none fits anybody.
+    """
+
+    centres: Array
+    shares: Array
+    spread: Array
+    noise: float | None = None
+    noise_dof: float | None = None
+    binding: bool = False
+
+    def times_spread(self, G: Array) -> Array:
+        return G * self.spread if self.spread.ndim == 1 else G @ self.spread
+
+    def client_noise(self, misfit: Array) -> Array:
+        """From each client's residual sum of squares and its degrees of freedom, as two columns."""
+        if self.noise is None or self.noise_dof is None:
+            return np.ones(len(misfit))
+        return (self.noise_dof * self.noise + misfit[:, 0]) / (self.noise_dof + misfit[:, 1])
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """Arrays from `clients` on have a line for each plausible pair of client and component.
+
+    `misfit` has each client's residual sum of squares and its degrees of freedom. `unlike` marks the clients
+    that no component explains.
+    """
+
+    log_weights: Array
+    memberships: Array
+    unlike: Array
+    log_likelihood: Array
+    noise: Array
+    misfit: Array
+    clients: Array
+    components: Array
+    weights: Array
+    B: Array
+    e: Array
+    g: Array
+
+    def means(self, mixture: Mixture) -> Array:
+        """(clients, size)."""
+        shares = self.memberships[self.clients, self.components]
+        offsets = add_up(shares[:, None] * mixture.times_spread(self.g), self.clients, len(self.noise))
+        return self.memberships @ mixture.centres + offsets
+
+
+def settled_posterior(likelihood: Likelihood, mixture: Mixture) -> Posterior:
+    """The posterior, with each client's noise level found from scratch."""
+    misfit = np.zeros((len(likelihood.counts), 2))
+    for _ in range(0 if mixture.noise is None else NOISE_PASSES - 1):
+        misfit = _within_mixture(likelihood, mixture, misfit).misfit
+    return posterior(likelihood, mixture, misfit)
+
+
+def posterior(likelihood: Likelihood, mixture: Mixture, misfit: Array) -> Posterior:
+    """The posterior at the noise levels that an earlier posterior's `misfit` gives.
+
+    A client may also have parameters all of its own. That caps what it can cost the evidence, and it then
+    counts for nothing in the sums.
+    """
+    found, n = _within_mixture(likelihood, mixture, misfit), len(misfit)
+    if mixture.binding:
+        return found
+    surprise = np.bincount(found.clients, found.weights * squares(found.e), n)
+    expected = np.minimum(likelihood.counts, found.e.shape[1])
+    explained, either = np.ones(n), found.log_likelihood.copy()
+    if len(suspects := np.flatnonzero(surprise > expected - np.log(ODDS_OF_UNLIKE))):
+        centre, size = mixture.shares @ mixture.centres, mixture.centres.shape[1]
+        own = replace(mixture, centres=centre[None], shares=np.ones(1), spread=np.full(size, UNLIKE_VARIANCE))
+        alone = _within_mixture(likelihood.take(suspects), own, np.zeros((len(suspects), 2)))
+        either[suspects] = np.logaddexp(either[suspects], np.log(ODDS_OF_UNLIKE) + alone.log_likelihood)
+        explained = np.exp(found.log_likelihood - either)
+    weights, unlike = found.weights * explained[found.clients], found.unlike | (explained < 0.5)
+    return replace(found, log_likelihood=either, weights=weights, unlike=unlike)
+
+
+def _within_mixture(likelihood: Likelihood, mixture: Mixture, misfit: Array) -> Posterior:
+    noise, counts = mixture.client_noise(misfit), likelihood.counts
+    fits = (_ExactFits if isinstance(likelihood, Gaussian) else _LaplaceFits)(likelihood, mixture, noise)
+    log_weights = np.log(mixture.shares) - fits.costs
+    memberships, log_likelihood = normalised(log_weights)
+    clients, components = np.nonzero(memberships > NEGLIGIBLE)
+    weights = memberships[clients, components]
+    B, e, *by_pair = fits.pairs(clients, components)
+    rss, fitted = (np.maximum(np.bincount(clients, weights * values, len(counts)), 0) for values in by_pair)
+    dof, unlike = np.maximum(counts - fitted, 0), np.zeros(len(counts), bool)
+    if mixture.noise is not None:
+        # Swap the residuals' density at the client's noise level for its integral over that level.
+        log_likelihood += (rss / noise - fitted * np.log(noise)) / 2
+        log_likelihood += student(rss, dof, mixture.noise, mixture.noise_dof)
+        unlike = rss > GROSS * mixture.noise * (dof + 4)
+    each = log_weights, memberships, unlike, log_likelihood, noise, np.column_stack([rss, dof])
+    return Posterior(*each, clients, components, weights, B, e, apply_transposed(B, e))
+
+
+def add_up(values: Array, groups: Array, count: int) -> Array:
+    """(count, ...): the sum of each group's lines."""
+    adding = sparse.csr_array((np.ones(len(groups)), (groups, np.arange(len(groups)))), (count, len(groups)))
+    return (adding @ values.reshape(len(groups), -1)).reshape(count, *values.shape[1:])
+
+
+def normalised(log_weights: Array) -> tuple[Array, Array]:
+    """Each line's probabilities, and the log of its sum."""
+    top = log_weights.max(axis=1, keepdims=True)
+    weights = np.exp(np.maximum(log_weights - top, -700))
+    totals = weights.sum(axis=1, keepdims=True)
+    return weights / totals, (top + np.log(totals))[:, 0]
+
+
+def student(rss: Array, rows: Array, scale: Any, dof: Any) -> Array:
+    """The log density of residuals whose variance is inverse gamma, without the powers of 2 pi."""
+    constant = gammaln((dof + rows) / 2) - gammaln(dof / 2)
+    return constant - rows / 2 * np.log(dof * scale / 2) - (dof + rows) / 2 * np.log1p(rss / (dof * scale))
+
+
+def whitening(B: Array, mixture: Mixture, noise: Array) -> tuple[Array, Array]:
+    """The inverse Cholesky factor of I + B spread B' / noise, and half that matrix's log determinant."""
+    identity = np.eye(B.shape[1])
+    if not mixture.spread.any():
+        return np.broadcast_to(identity, (len(B), *identity.shape)), np.zeros(len(B))
+    covariance = mixture.times_spread(B) @ B.transpose(0, 2, 1) / noise[:, None, None]
+    # The diagonal grows by a rounding error, so that a client in wild units cannot break the factorisation.
+    lower = np.linalg.cholesky(covariance + identity * (1 + 1e-13 * covariance))
+    return np.linalg.inv(lower), np.log(np.einsum("nii->ni", lower)).sum(axis=1)
+
+
+class _ExactFits:
+    """A Gaussian likelihood is whitened once for all components."""
+
+    def __init__(self, likelihood: Any, mixture: Mixture, noise: Array) -> None:
+        self.centres, self.noise, self.rest = mixture.centres, noise, likelihood.rest
+        self.inverse, half_log_det = whitening(likelihood.B, mixture, noise)
+        scaled = self.inverse / np.sqrt(noise)[:, None, None]
+        self.B, self.z = scaled @ likelihood.B, apply(scaled, likelihood.z)
+        self.costs = residual_squares(self.B, self.z, mixture.centres) / 2
+        self.costs += (half_log_det + self.rest / noise / 2)[:, None]
+
+    def pairs(self, clients: Array, components: Array) -> tuple[Array, Array, Array, Array]:
+        """Whitened rows and residuals, the residual sum of squares, and how many parameters were fitted."""
+        B, inverse = self.B[clients], self.inverse[clients]
+        e = self.z[clients] - apply(B, self.centres[components])
+        rss = self.noise[clients] * squares(apply_transposed(inverse, e)) + self.rest[clients]
+        return B, e, rss, B.shape[1] - squares(inverse).sum(axis=1)
+
+
+class _LaplaceFits:
+    """Any other likelihood is expanded at the client's mode under each of its nearest components."""
+
+    def __init__(self, likelihood: Likelihood, mixture: Mixture, noise: Array) -> None:
+        n, count = len(noise), len(mixture.centres)
+        nearest = np.tile(np.arange(count), (n, 1))
+        if count > NEAREST:
+            nearest = np.argsort(likelihood.costs(mixture.centres), axis=1, kind="stable")[:, :NEAREST]
+        clients, components = np.repeat(np.arange(n), nearest.shape[1]), nearest.ravel()
+        self.lines = np.zeros((n, count), int)
+        self.lines[clients, components] = np.arange(len(clients))
+        pairs = likelihood if count == 1 else likelihood.take(clients)
+        self.costs = np.full((n, count), np.inf)
+        self.costs[clients, components] = self._find_modes(
+            pairs, mixture, mixture.centres[components], noise[clients]
+        )
+
+    def _find_modes(self, pairs: Likelihood, mixture: Mixture, centres: Array, noise: Array) -> Array:
+        """Damped Newton steps on g, where the mode is centre + spread g. Returns the marginal costs."""
+
+        def objective(g: Array) -> Array:
+            offsets = mixture.times_spread(g)
+            return pairs.cost(centres + offsets) / noise + (g * offsets).sum(axis=1) / 2
+
+        g = np.zeros(centres.shape)
+        value = objective(g)
+        for _ in range(NEWTON_STEPS):
+            offsets = mixture.times_spread(g)
+            B, e = pairs.expand(centres + offsets)
+            inverse, half_log_det = whitening(B, mixture, noise)
+            scaled = inverse / np.sqrt(noise)[:, None, None]
+            self.B, self.e = scaled @ B, apply(scaled, e + apply(B, offsets))
+            target = apply_transposed(self.B, self.e)
+            lengths, tried = np.ones(len(g)), objective(target)
+            if np.all(np.abs(value - tried) < NEWTON_TOLERANCE):
+                g, value = target, tried
+                break
+            for _ in range(HALVINGS):
+                if not (worse := ~(tried <= value + NEWTON_TOLERANCE)).any():
+                    break
+                lengths[worse] /= 2
+                tried = objective(g + lengths[:, None] * (target - g))
+            better = tried <= value + NEWTON_TOLERANCE
+            g = np.where(better[:, None], g + lengths[:, None] * (target - g), g)
+            value = np.where(better, tried, value)
+        self.rss = 2 * noise * (value - (g * mixture.times_spread(g)).sum(axis=1) / 2)
+        self.fitted = self.B.shape[1] - squares(inverse).sum(axis=1)
+        return value + half_log_det
+
+    def pairs(self, clients: Array, components: Array) -> tuple[Array, Array, Array, Array]:
+        lines = self.lines[clients, components]
+        return self.B[lines], self.e[lines], self.rss[lines], self.fitted[lines]
+
+
+def by_component(components: Array, count: int) -> list[Array]:
+    """The lines of each component."""
+    ends = np.bincount(components, minlength=count).cumsum()
+    return np.split(np.argsort(components, kind="stable"), ends[:-1])
