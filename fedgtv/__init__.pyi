@@ -10,6 +10,7 @@ from .api.model_check import check_model as check_model
 from .api.simulation import simulate as simulate
 from .clustering import FairSpectralClustering as FairSpectralClustering
 from .clustering import fair_embedding as fair_embedding
+from .config.privacy.reading import read_private_table as read_private_table
 from .data import FederatedData as FederatedData
 from .data import read_table as read_table
 from .errors import FedGTVWarning as FedGTVWarning

@@ -102,13 +102,6 @@ class Plan:
         self._plan_curves()
         self._plan_conditions()
         self.privacy = _settings("privacy", Privacy, options.privacy)
-        if (
-            self.privacy
-            and isinstance(options.method, str)
-            and options.method.casefold() != "gtvmin"
-            and ":" not in options.method
-        ):
-            raise uncovered(f"the method {options.method!r}", "use 'gtvmin'")
         self.budget = self._plan_privacy(self.privacy) if self.privacy else None
 
     def representation_for(self, schema: Schema) -> Representation:
@@ -117,6 +110,17 @@ class Plan:
             return self.representation
         linear = isinstance(self.model or Linear(), LinearModel) and self.privacy is None
         return as_representation("local_fit" if linear else "gradient")
+
+    def check_coupling_is_public(self) -> None:
+        """Under privacy, refuse a graph or an alpha that would be chosen by more than the releases."""
+        if self.graph_learner:
+            raise uncovered("a graph learner", "use 'knn' or a graph that is public knowledge")
+        if self.learned:
+            raise uncovered("graph='learned', the default", "use 'knn' or a graph that is public knowledge")
+        if self.rule.uses_rows and not self.rule.uses_representation:
+            raise uncovered(f"the graph rule {type(self.rule).__name__}", "use 'knn'")
+        if self.alphas is None or len(self.alphas) > 1:
+            raise uncovered("choosing alpha by validation, the default", "set alpha to one number")
 
     def _check_plain_options(self) -> None:
         options = self.options
@@ -192,16 +196,10 @@ class Plan:
             self.conditions = None
 
     def _plan_privacy(self, privacy: Privacy) -> Budget:
-        if self.graph_learner:
-            raise uncovered("a graph learner", "use 'knn' or a graph that is public knowledge")
+        if is_word(self.options.method, "gtvmin"):  # any other method is asked once the nodes are set up
+            self.check_coupling_is_public()
         if self.evaluate_every or self.options.metrics is not None:
             raise uncovered("metrics, curves and callbacks", "leave them out")
-        if self.learned:
-            raise uncovered("graph='learned', the default", "use 'knn' or a graph that is public knowledge")
-        if self.rule.uses_rows and not self.rule.uses_representation:
-            raise uncovered(f"the graph rule {type(self.rule).__name__}", "use 'knn'")
-        if self.alphas is None or len(self.alphas) > 1:
-            raise uncovered("choosing alpha by validation, the default", "set alpha to one number")
         if self.options.baselines:
             raise uncovered("baselines", "set baselines to an empty list")
         if self.representation:

@@ -154,7 +154,8 @@ class _Search:
     def _trial(self, fold: Clients, setting: Setting, stop_early: bool) -> Trial:
         key = json.dumps([fold.scope.fold, setting], sort_keys=True)
         if key not in self.done:
-            self.done[key] = dict(vars(self._train(fold, setting, stop_early)))
+            with np.errstate(over="ignore", invalid="ignore"):  # a setting may diverge
+                self.done[key] = dict(vars(self._train(fold, setting, stop_early)))
             if self.clients.history.checkpoints.due:
                 self.save()
         return Trial(**self.done[key])

@@ -396,7 +396,7 @@ class Clients:
         return chosen.points(self.run(Represent(settings))["vectors"], self.schema)
 
     def candidate_losses(self, table: Array, picks: Array, models: Models | None = None) -> Array:
-        """(clients, c): client i's loss under each of ``table[picks[i]]``; `models` has its personal state."""
+        """(clients, c): client i's loss under each of ``table[picks[i]]``."""
         return self.run(CandidateLosses(Lookup(table, picks)), models)["losses"]
 
     # Keeping work.

@@ -55,6 +55,9 @@ class PrivateClients(Clients):
     def objection(self, method: Any) -> str | None:
         if not getattr(method, "supports_privacy", False):
             return "cannot run under privacy, which covers only methods that train by one `solve`"
+        if any(getattr(method, name, None) is not None for name in ("graph", "alpha")):
+            return "cannot have a graph or alpha of its own under privacy; give them to the run"
+        self.plan.check_coupling_is_public()
         return super().objection(method)
 
     def with_class_shares(self, pseudo_counts: Any = None) -> "PrivateClients":
