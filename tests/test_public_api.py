@@ -56,7 +56,9 @@ def test_a_released_import_path_gives_the_module_that_it_became(path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", released("grep", "-l", "^```python", RELEASE, "--", "README.md", "docs").split())
+@pytest.mark.parametrize(
+    "page", released("grep", "-l", "^```python", RELEASE, "--", "README.md", "docs").split()
+)
 def test_the_released_manuals_examples_run_unchanged(page, tmp_path, monkeypatch):
     examples = re.findall(r"^```python\n(.*?)^```", released("show", page), re.DOTALL | re.MULTILINE)
     monkeypatch.chdir(tmp_path)

@@ -60,7 +60,9 @@ def main() -> None:
         cases = [case | {"rate": RATE, "file": str(Path(folder, f"{case['network']}.npz"))} for case in CASES]
         for case in cases:
             shape = CLIENTS, case["rows"]
-            np.savez(case["file"], X=rng.random((*shape, 1, 28, 28), np.float32), y=rng.integers(10, size=shape))
+            np.savez(
+                case["file"], X=rng.random((*shape, 1, 28, 28), np.float32), y=rng.integers(10, size=shape)
+            )
         command = [python, "-m", "simulations.benchmarks.fluke_side", json.dumps(cases)]
         printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
         rows = []
@@ -68,7 +70,9 @@ def main() -> None:
             for name in SETTINGS:
                 ours = seconds_a_round(name, case)
                 times = {"ours, ms": 1000 * ours, "fluke, ms": 1000 * theirs[name]}
-                rows.append({"network": case["network"], "method": name, **times, "ours / fluke": ours / theirs[name]})
+                rows.append(
+                    {"network": case["network"], "method": name, **times, "ours / fluke": ours / theirs[name]}
+                )
     print_table(rows)
 
 

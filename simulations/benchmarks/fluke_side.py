@@ -29,7 +29,9 @@ ALGORITHMS: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {  # class, 
 def seconds_a_round(name: str, case: dict[str, Any]) -> float:
     with np.load(case["file"]) as stored:
         pairs = zip(torch.tensor(stored["X"]), torch.tensor(stored["y"]), strict=True)
-        loaders = [FastDataLoader(X, y, num_labels=10, batch_size=case["batch"], shuffle=True) for X, y in pairs]
+        loaders = [
+            FastDataLoader(X, y, num_labels=10, batch_size=case["batch"], shuffle=True) for X, y in pairs
+        ]
     splitter = DataSplitter(DummyDataContainer(loaders, [None] * len(loaders), None, 10))
     layers = getattr(paper_networks, case["network"])()
     network = EncoderHeadNet(layers[:-1], layers[-1]) if name in ("fedper", "fedrep") else layers

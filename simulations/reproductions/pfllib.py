@@ -57,7 +57,11 @@ def main() -> None:
         for name in arguments.method or [*PUBLISHED, "gtvmin"]:
             began, options = time.process_time(), {"max_rounds": arguments.rounds, "n_clusters": None}
             run = fedgtv.simulate(data, model=model, method=method(name, arguments.rounds), **options)
-            row = {"split": split, "method": name, "accuracy": f"{100 * run.summary['methods'][name]['score']:.2f}"}
+            row = {
+                "split": split,
+                "method": name,
+                "accuracy": f"{100 * run.summary['methods'][name]['score']:.2f}",
+            }
             if name in PUBLISHED:
                 row["PFLlib"] = f"{PUBLISHED[name][list(SPLITS).index(split)]:.2f}"
             rows.append(row | {"CPU s": round(time.process_time() - began)})

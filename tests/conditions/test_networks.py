@@ -223,7 +223,9 @@ def test_networks_and_estimators_learn_from_neighbours_through_faults(model, sol
 def test_network_faults_delay_the_pooled_fit_and_leave_local_training_alone():
     options = {"graph": "knn", "alpha": 0.1, "n_clusters": None, "baselines": ["local", "global"], "tol": 0.1}
     data = fedgtv.datasets.clustered_regression(12, 2, 3, 10)
-    sound, faulty = (fedgtv.simulate(data, conditions=c, **options).summary["methods"] for c in (None, {"dropout": 0.5}))
+    sound, faulty = (
+        fedgtv.simulate(data, conditions=c, **options).summary["methods"] for c in (None, {"dropout": 0.5})
+    )
     assert faulty["local"] == sound["local"]
     assert faulty["global"]["score"] == sound["global"]["score"]
     assert faulty["global"]["rounds"] > 2 * sound["global"]["rounds"]

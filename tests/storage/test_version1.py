@@ -66,7 +66,10 @@ def test_an_interrupted_solve_goes_on_from_its_models(tmp_path):
     folder = shutil.copytree(RUNS / "interrupted_solve", tmp_path / "run")
     run = fedgtv.simulate(DATA, **FIXED, nodes=2, out=folder, resume=True)
     assert_allclose(run.parameters, fedgtv.simulate(DATA, **FIXED, tol=1e-10).parameters, atol=1e-5)
-    assert "Resumed a run of an earlier fedgtv, and went on from the models of its round 4." in run.summary["notes"]
+    assert (
+        "Resumed a run of an earlier fedgtv, and went on from the models of its round 4."
+        in run.summary["notes"]
+    )
 
 
 def test_an_interrupted_search_starts_again_and_says_so(tmp_path):
@@ -84,7 +87,9 @@ def test_a_run_that_stopped_at_its_limit_is_taken_further(name, tmp_path, monkey
     monkeypatch.setattr("fedgtv.report.run_report", lambda results: "")
     models = {"torch": Torch(partial(torch.nn.Linear, 2, 3)), "mlp": MLP([3]), "numpy": LeastSquares()}
     Xs, ys = zip(*map(DATA.train.of, range(6)), strict=True)
-    classes = fedgtv.FederatedData.from_arrays(Xs, [np.digitize(y, [-0.3, 0.3]) for y in ys], task="classification")
+    classes = fedgtv.FederatedData.from_arrays(
+        Xs, [np.digitize(y, [-0.3, 0.3]) for y in ys], task="classification"
+    )
     folder = shutil.copytree(RUNS / name, tmp_path / "run")
     options = {"model": models[name], "max_rounds": 5, "out": folder, "resume": True}
     run = fedgtv.simulate(DATA if name == "numpy" else classes, **FIXED, **options)

@@ -46,7 +46,9 @@ def beliefs(
     return lines
 
 
-def _lines(found: Posterior, mixture: Mixture, uncertainty: Array, covariance: str | None) -> dict[str, Array]:
+def _lines(
+    found: Posterior, mixture: Mixture, uncertainty: Array, covariance: str | None
+) -> dict[str, Array]:
     means = found.means(mixture)
     lines = {"means": means, "memberships": found.memberships, "noise": found.noise, "misfit": found.misfit}
     if covariance:

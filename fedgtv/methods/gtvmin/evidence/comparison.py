@@ -85,7 +85,11 @@ def compare(rounds: Rounds) -> Finding:
         several = _fit_spreads(rounds, mixtures[count], mixtures[count].mixture.spread)
         evidence[count] = max(several.log_evidence, evidence[count])
     table = [
-        {"clusters": count, "log_evidence": evidence[count] - single.none.log_evidence, "loss": losses.get(count)}
+        {
+            "clusters": count,
+            "log_evidence": evidence[count] - single.none.log_evidence,
+            "loss": losses.get(count),
+        }
         for count in sorted(evidence)
     ]
     return replace(_decide(rounds, single, several), counts=table)

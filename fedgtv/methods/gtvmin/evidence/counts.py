@@ -47,14 +47,18 @@ class Tree:
     def start(self, count: int, single: Estimate) -> Estimate:
         """A mixture of `count` components, with what else it needs from the fit of a `single` one."""
         parts, offsets, noises = self._fitted(count)
-        noise = float(np.exp(parts.rows @ np.log(noises) / parts.rows.sum())) if single.mixture.noise else None
+        noise = (
+            float(np.exp(parts.rows @ np.log(noises) / parts.rows.sum())) if single.mixture.noise else None
+        )
         family, centres = self.sampler.family, self.sampler.prior.mean + offsets
         spread = starting_spread(family, noise)
         if self.sampler.own_levels:
             spread = np.where(family.levels, single.mixture.spread, spread)
         shares = parts.sizes / parts.sizes.sum()
         variance = max(single.variance, float(np.square(centres[:, family.penalised]).mean()))
-        return Estimate.starting_at(Mixture(centres, shares, spread, noise, single.mixture.noise_dof), variance)
+        return Estimate.starting_at(
+            Mixture(centres, shares, spread, noise, single.mixture.noise_dof), variance
+        )
 
     def _fitted(self, count: int) -> tuple[Components, Array, Array]:
         joined = (self.cuts[count] == np.arange(count)[:, None]) * 1.0
@@ -72,13 +76,17 @@ def neighbours(estimate: Estimate) -> list[Estimate]:
     roots = np.sqrt(mixture.spread)
     direction = roots * np.linalg.eigh(curvature * np.outer(roots, roots))[1][:, -1]
     direction *= np.sign(direction[np.abs(direction).argmax()])
-    step = direction * np.sqrt(estimate.sums["sizes"].sum() / (direction @ curvature @ direction + 1e-300)) * 0.7
+    step = (
+        direction * np.sqrt(estimate.sums["sizes"].sum() / (direction @ curvature @ direction + 1e-300)) * 0.7
+    )
     split = np.vstack([centres, centres[largest] + step]), np.append(shares, shares[largest] / 2)
     split[0][largest] -= step
     split[1][largest] /= 2
     changed = [split]
     if count > 2:
-        joined = (_ward(centres, shares, curvature, count - 1)[0][count - 1] == np.arange(count - 1)[:, None]) * shares
+        joined = (
+            _ward(centres, shares, curvature, count - 1)[0][count - 1] == np.arange(count - 1)[:, None]
+        ) * shares
         changed.append((joined @ centres / joined.sum(axis=1, keepdims=True), joined.sum(axis=1)))
     return [
         Estimate.starting_at(replace(mixture, centres=centres, shares=shares), estimate.variance)
@@ -86,7 +94,9 @@ def neighbours(estimate: Estimate) -> list[Estimate]:
     ]
 
 
-def _ward(points: Array, weights: Array, metric: Array, least: int = 1) -> tuple[dict[int, Array], dict[int, float]]:
+def _ward(
+    points: Array, weights: Array, metric: Array, least: int = 1
+) -> tuple[dict[int, Array], dict[int, float]]:
     """For each count down to `least`, the points' labels and the cost of the merge that led there."""
     labels = np.arange(len(points))
     cuts, heights, points, weights = {len(points): labels}, {}, points.copy(), weights.copy()

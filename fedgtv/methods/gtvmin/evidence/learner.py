@@ -39,7 +39,9 @@ def learn(clients: "Clients", with_ridge: bool) -> Coupling:
     finding, lines = _learn_from(rounds, sample)
     missed = lines["unlike"] & rounds.usable & ~sample
     if missed.sum() > 1:  # they may be a cluster that the sample lacks
-        finding, lines = _learn_from(rounds, sample | missed & (uniform(rounds.keys, 998) * missed.sum() < SAMPLE))
+        finding, lines = _learn_from(
+            rounds, sample | missed & (uniform(rounds.keys, 998) * missed.sum() < SAMPLE)
+        )
     return _coupling(rounds, finding, lines, with_ridge)
 
 
@@ -89,7 +91,9 @@ def _coupling(rounds: Rounds, finding: Finding, lines: dict[str, Array], with_ri
     arrays = {name: lines[name] for name in ("misfit", "covariances") if name in lines}
     arrays |= {"centres": mixture.centres, "shares": mixture.shares, "spread": mixture.spread}
     arrays |= {"coupled_spread": spread, "uncertainty": estimate.uncertainty, "unlike": lines["unlike"]}
-    arrays |= {"origin": family.origin, "units": family.units} | ({} if grouped else {"components": memberships})
+    arrays |= {"origin": family.origin, "units": family.units} | (
+        {} if grouped else {"components": memberships}
+    )
     record = {
         "learner": "evidence",
         "shaped": finding.shaped,
@@ -122,7 +126,9 @@ def _noise_for_intervals(estimate: Estimate) -> dict[str, Any]:
     if estimate.mixture.noise is None:
         return {}
     line, column = np.unravel_index(estimate.sums["noise_fits"].argmax(), estimate.sums["noise_fits"].shape)
-    return {"interval_noise": [estimate.mixture.noise * float(NOISE_FACTORS[column]), float(NOISE_DOFS[line])]}
+    return {
+        "interval_noise": [estimate.mixture.noise * float(NOISE_FACTORS[column]), float(NOISE_DOFS[line])]
+    }
 
 
 def _kinds(estimate: Estimate) -> list[str]:
@@ -144,7 +150,10 @@ def _notes(clients: "Clients", finding: Finding, unlike: Array, wild: Array, lis
         "undecided": "How the clients differ is undecided",
     }[finding.structure]
     notes = [f"{verdict}: {finding.reason}."]
-    causes = {"a feature far larger than the others' have": wild, "rows unlike all the others'": unlike & ~wild}
+    causes = {
+        "a feature far larger than the others' have": wild,
+        "rows unlike all the others'": unlike & ~wild,
+    }
     for cause, marked in causes.items():
         if marked.any():
             names = some(clients.ids[client] for client in np.flatnonzero(marked))

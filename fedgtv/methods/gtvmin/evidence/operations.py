@@ -65,7 +65,10 @@ class _OnBatches(Operation):
             return
         version = clients.tobytes() + family.units.tobytes()
         if _cached.get(node.losses, (None,))[0] != version:
-            _cached[node.losses] = version, family.likelihoods(node.learner, shard, clients) if len(clients) else []
+            _cached[node.losses] = (
+                version,
+                family.likelihoods(node.learner, shard, clients) if len(clients) else [],
+            )
         yield from _cached[node.losses][1]
 
     def nobody(self) -> Likelihood:
@@ -80,14 +83,23 @@ class MixtureSums(_OnBatches):
     fits: dict[str, dict[str, Any]]
 
     def run(self, node: LocalClients, models: LocalModels) -> dict[str, Reduction]:
-        misfits = {name: models.state.get(f"misfit {name}", np.zeros((len(node.counts), 2))).copy() for name in self.fits}
+        misfits = {
+            name: models.state.get(f"misfit {name}", np.zeros((len(node.counts), 2))).copy()
+            for name in self.fits
+        }
         parts = []
         for clients, likelihood in _or_nobody(self, self.batches(node, models)):
             for name, fit in self.fits.items():
                 mixture, misfit = Mixture(**fit["mixture"]), misfits[name]
-                found = settled_posterior(likelihood, mixture) if fit["new"] else posterior(likelihood, mixture, misfit[clients])
+                found = (
+                    settled_posterior(likelihood, mixture)
+                    if fit["new"]
+                    else posterior(likelihood, mixture, misfit[clients])
+                )
                 misfit[clients] = found.misfit
-                parts.append(_named(name, mixture_sums(found, mixture, fit["uncertainty"], self.family["levels"])))
+                parts.append(
+                    _named(name, mixture_sums(found, mixture, fit["uncertainty"], self.family["levels"]))
+                )
             parts = [_added(parts)]
         kept = {name: array for name, array in models.state.items() if not name.startswith("misfit ")}
         models.state = kept | {f"misfit {name}": misfit for name, misfit in misfits.items()}
@@ -166,7 +178,9 @@ class Conclude(_OnBatches):
         prior = beliefs(blank, *settings, np.zeros(1, bool), self.covariance)
         lines = {name: np.repeat(line, n, axis=0) for name, line in prior.items()}
         for clients, likelihood in self.batches(node, models):
-            for name, values in beliefs(likelihood, *settings, models.state["wild"][clients], self.covariance).items():
+            for name, values in beliefs(
+                likelihood, *settings, models.state["wild"][clients], self.covariance
+            ).items():
                 lines[name][clients] = values
         models.parameters = self.family["origin"] + self.family["units"] * lines.pop("means")
         models.state = {name: models.state[name] for name in ("keys", "wild")}
@@ -174,7 +188,9 @@ class Conclude(_OnBatches):
         return {name: Each(values) for name, values in lines.items()}
 
 
-def _or_nobody(operation: _OnBatches, batches: Iterator[tuple[Array, Likelihood]]) -> Iterator[tuple[Array, Likelihood]]:
+def _or_nobody(
+    operation: _OnBatches, batches: Iterator[tuple[Array, Likelihood]]
+) -> Iterator[tuple[Array, Likelihood]]:
     """A node on which nobody takes part still sends sums of the right shapes."""
     yield next(batches, (np.empty(0, int), operation.nobody()))
     yield from batches

@@ -40,13 +40,19 @@ class Rounds:
         chosen, self._unsent = PerClient(self.chosen) if self._unsent else None, False
         return self.clients.run(operation(vars(self.family), chosen, *fields), self.models)
 
-    def fit(self, starts: list[Estimate], most: int = MOST_ITERATIONS, rival: float | None = None) -> list[Estimate]:
+    def fit(
+        self, starts: list[Estimate], most: int = MOST_ITERATIONS, rival: float | None = None
+    ) -> list[Estimate]:
         """Fit side by side. With a `rival`'s log evidence, those that cannot catch up with the best end early."""
         estimates, active = list(starts), list(range(len(starts)))
         settled = SETTLED + SETTLED_PER_CLIENT * len(self.counts)
         for step in range(most):
             fits = {
-                str(i): {"mixture": vars(estimates[i].mixture), "uncertainty": estimates[i].uncertainty, "new": not step}
+                str(i): {
+                    "mixture": vars(estimates[i].mixture),
+                    "uncertainty": estimates[i].uncertainty,
+                    "new": not step,
+                }
                 for i in active
             }
             reply = self.ask(MixtureSums, fits)

@@ -90,11 +90,15 @@ def _left_out_costs(likelihood: Likelihood, proposal: Proposal, labels: Array, w
     centres = proposal.centres[labels]
     B, e = likelihood.expand(centres)
     moves = np.empty(B.shape)
-    for uncertainty, lines in zip(proposal.uncertainty, by_component(labels, len(proposal.centres)), strict=True):
+    for uncertainty, lines in zip(
+        proposal.uncertainty, by_component(labels, len(proposal.centres)), strict=True
+    ):
         moves[lines] = (B[lines].reshape(-1, B.shape[2]) @ uncertainty).reshape(-1, *B.shape[1:])
     moves *= weights[:, None, None]
     leverage = moves @ B.transpose(0, 2, 1)
-    if not isinstance(likelihood, Gaussian):  # the expansion has moved since the fit, so a leverage may have passed 1
+    if not isinstance(
+        likelihood, Gaussian
+    ):  # the expansion has moved since the fit, so a leverage may have passed 1
         leverage /= np.maximum(1, np.linalg.eigvalsh(leverage)[:, -1] / 0.95)[:, None, None]
     kept = (1 + 1e-9) * np.eye(B.shape[1]) - leverage
     return likelihood.cost(centres - apply_transposed(moves, np.linalg.solve(kept, e[:, :, None])[:, :, 0]))
@@ -168,7 +172,11 @@ class Sampler:
         self.family, self.prior, self.own_levels = family, prior, own_levels
         self.steps, self.best_step, self.best_score = 0, 0, -np.inf
         self.proposal = Proposal(
-            np.empty((0, family.size)), np.empty((0, family.size, family.size)), np.empty(0), None, np.zeros(1, int)
+            np.empty((0, family.size)),
+            np.empty((0, family.size, family.size)),
+            np.empty(0),
+            None,
+            np.zeros(1, int),
         )
         self.noise, self.typical = np.empty(0), prior.noise or 1.0
         self._add_noisy(self.proposal, np.empty(0), np.empty(0, bool), clients, rows)
@@ -212,7 +220,9 @@ class Sampler:
         new = int(np.clip(max(np.ceil(wanted), 1) - noisy, 0, max(most - len(quiet), 0)))
         equal = max(clients, 1) / max(noisy + new, 1)
         shares = np.append(np.where(quiet, sizes, equal), np.full(new, equal))
-        errors = np.append(np.empty(0) if kept.noise is None else kept.noise, np.full(new, prior.noise or 1.0))
+        errors = np.append(
+            np.empty(0) if kept.noise is None else kept.noise, np.full(new, prior.noise or 1.0)
+        )
         self.noise = np.append(self.noise, np.full(new, self.typical))
         self.proposal = Proposal(
             np.vstack([kept.centres, np.tile(prior.mean, (new, 1))]),

@@ -24,7 +24,10 @@ def agreement_sums(scores: Array, whitening: Array) -> dict[str, Array]:
     flipped = white.transpose(0, 2, 1)
     gram, lengths = flipped @ white if white.shape[2] < white.shape[1] else white @ flipped, squares(white)
     own = np.square(scores)
-    products = squares(white.sum(axis=1)).sum() - lengths.sum(), squares(scores.sum(axis=1).T) - own.sum((0, 1))
+    products = (
+        squares(white.sum(axis=1)).sum() - lengths.sum(),
+        squares(scores.sum(axis=1).T) - own.sum((0, 1)),
+    )
     variances = (
         np.square(gram).sum() - np.square(lengths).sum(),
         squares(own.sum(axis=1).T) - np.square(own).sum((0, 1)),
