@@ -1,0 +1,32 @@
+"""The default coupling of classifiers that are too large for full curvatures: linear ones, and networks."""
+
+from fedgtv.federation.clients import Clients
+from fedgtv.federation.operations import Represent
+from fedgtv.graphs.class_means import ClassSummaries
+from fedgtv.methods.gtvmin.classifiers.linear import learn_linear
+from fedgtv.methods.gtvmin.classifiers.networks import learn_network
+from fedgtv.methods.gtvmin.classifiers.partitions import propose
+from fedgtv.methods.gtvmin.classifiers.shares import with_fitted_shares
+from fedgtv.methods.gtvmin.coupling import Coupling
+from fedgtv.models.linear_losses import LinearLearner
+
+__all__ = ["learn", "suits", "with_fitted_shares"]
+
+
+def suits(clients: Clients) -> bool:
+    """Whether `learn` can choose the coupling: for a classifier, with rows enough for validation."""
+    learner = clients.learner
+    is_network = not learner.convex and "reach" in learner.offers
+    known = isinstance(learner, LinearLearner) or is_network
+    return clients.schema.task == "classification" and known and bool(clients.folds(1))
+
+
+def learn(clients: Clients) -> Coupling:
+    """Propose clusters from the clients' class means, and let the trained models decide."""
+    clients = clients.unobserved()
+    clients.history.phase = "graph"
+    released = clients.run(Represent({"name": "class_means"}))["vectors"]
+    partitions = propose(ClassSummaries.of(released, clients.schema.n_classes), clients.schema.seed)
+    return (learn_linear if isinstance(clients.learner, LinearLearner) else learn_network)(
+        clients, partitions
+    )
