@@ -23,15 +23,20 @@ RESERVED = (  # the other columns of curves and of a study's table
 
 @dataclass(frozen=True)
 class Predictions:
-    """Encoded `rows`, and a model's values (rows,) or class probabilities (rows, classes) for them.
-
-    `truth` holds the targets as the user gave them, since a label unseen in training has no index.
-    """
+    """Encoded `rows`, and a model's values (rows,) or class probabilities (rows, classes) for them."""
 
     rows: Rows
     outputs: Array
     target: Target
-    truth: Array
+
+    @cached_property
+    def truth(self) -> Array:
+        """The targets in the user's units or labels. A label unseen in training becomes one of no class."""
+        y, classes = self.rows.y, self.target.classes
+        if classes is None or y.min(initial=0) >= 0:
+            return self.target.decode(y)
+        unseen = max(classes) + ("?" if isinstance(classes[0], str) else 1)
+        return Target(None, [*classes, unseen]).decode(y)
 
     @cached_property
     def errors(self) -> Array:

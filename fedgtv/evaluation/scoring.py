@@ -6,9 +6,14 @@ import numpy as np
 from sklearn.metrics import adjusted_rand_score, normalized_mutual_info_score
 
 from fedgtv.arrays import Array
+from fedgtv.evaluation.metrics import DEFAULTS, METRICS, Metric, choose_metrics, summarise
+from fedgtv.evaluation.score_rows import ScoreRows
 from fedgtv.federation.clients import Clients, Scores
 from fedgtv.federation.handles import Models
 from fedgtv.federation.operations import Evaluate
+
+RARE = 0.2  # of an even share
+FOR_RARE_CLASSES = ("balanced_accuracy", "auc")
 
 
 def judged_rows(clients: Clients) -> str:
@@ -20,14 +25,20 @@ def client_scores(clients: Clients, scores: Scores) -> Array:
     return np.where(scores.counts > 0, scores.score * clients.encoding.target_scale**2, np.nan)
 
 
+def run_metrics(clients: Clients) -> list[Metric]:
+    """The first is the score."""
+    return choose_metrics(clients.plan.options.metrics, clients.schema.task)
+
+
 def metric_names(clients: Clients) -> list[str]:
-    return ["mse" if clients.schema.task == "regression" else "accuracy"]
+    return [metric.name for metric in run_metrics(clients)]
 
 
 def metric_values(clients: Clients, models: Models) -> dict[str, float]:
     """A point of a curve. Its round trip is no part of the method's cost."""
-    scores = Scores(**clients.measure(Evaluate(judged_rows(clients)), models, counted=False))
-    return {metric_names(clients)[0]: scores.mean(np.nan_to_num(client_scores(clients, scores)))}
+    metrics = run_metrics(clients)
+    reply = _ask(clients, models, metrics, counted=False)
+    return {metric.name: _read(clients, reply, metric)[0]["rows"] for metric in metrics}
 
 
 def score_fit(
@@ -35,19 +46,71 @@ def score_fit(
 ) -> tuple[dict[str, Any], Array]:
     """The figures of one method, over the honest clients, and each client's score."""
     clients.history.phase = "scoring"
-    scores = clients.evaluate(models, judged_rows(clients))
-    per_client = client_scores(clients, scores)
-    known = per_client[scores.counts > 0]
-    sign = 1 if clients.schema.task == "regression" else -1
-    worst = np.sort(sign * known)[len(known) - max(1, len(known) // 10) :] * sign
+    metrics = run_metrics(clients)
+    reply = _ask(clients, models, metrics)
+    score, per_client = _read(clients, reply, metrics[0])
     figures = {
-        "score": scores.mean(np.nan_to_num(per_client)),
-        "worst_decile": float(worst.mean()) if len(worst) else np.nan,
-        "loss": scores.mean(scores.loss),
+        "score": score["rows"],
+        "worst_decile": score["worst_decile"],
+        "client_mean": score["clients"],
+        "loss": _scores(reply).mean(reply["loss"]),
     }
+    if metrics[0] is METRICS["accuracy"] and (share := _rare_share(reply)):
+        figures["rarest_class_share"] = share
+        if added := [METRICS[name] for name in FOR_RARE_CLASSES if name not in metric_names(clients)]:
+            reply, metrics = reply | _ask(clients, models, added), metrics + added
+    for metric in metrics:
+        values = _read(clients, reply, metric)[0]
+        figures[metric.name] = values.pop("rows")
+        figures |= {f"{metric.name}_{kind}": value for kind, value in values.items()}
     if (errors := parameter_errors(clients, parameters, clients.scored)) is not None:
         figures["parameter_error"] = float(np.vdot(errors, errors) / len(errors))
     return figures | recovery(labels, clients.roster.true_clusters, clients.scored), per_client
+
+
+def score_notes(figures: dict[str, Any]) -> list[str]:
+    if "rarest_class_share" not in figures:
+        return []
+    return [
+        f"One class is rare, with {100 * figures['rarest_class_share']:.2g}% of the scored rows, so accuracy "
+        f"says little about it. The balanced accuracy is {figures['balanced_accuracy']:.3g} and the AUC "
+        f"{figures['auc']:.3g}; to score by one, pass metrics=['auc'] or ['balanced_accuracy']."
+    ]
+
+
+def _ask(clients: Clients, models: Models, metrics: list[Metric], counted: bool = True) -> dict[str, Array]:
+    names, rows = [metric.name for metric in metrics if not _is_default(metric)], judged_rows(clients)
+    # Privacy covers the default score, and nothing else that rows could give.
+    operation = (
+        Evaluate(rows) if clients.plan.privacy else ScoreRows(rows, names, vars(clients.encoding.target))
+    )
+    return dict(clients.measure(operation, models, counted=counted))
+
+
+def _read(clients: Clients, reply: dict[str, Array], metric: Metric) -> tuple[dict[str, float], Array]:
+    if _is_default(metric):
+        per_client, counts = client_scores(clients, _scores(reply)), reply["counts"]
+        total = np.array([np.nan_to_num(per_client) @ counts, counts.sum()])
+    else:
+        values, defined = reply[f"each {metric.name}"].T
+        per_client, total = np.where(defined, values, np.nan), reply[f"total {metric.name}"]
+    return summarise(metric, per_client, total), per_client
+
+
+def _is_default(metric: Metric) -> bool:
+    """Every model gives these for all of a node's clients at once."""
+    return any(metric is METRICS[name] for name in DEFAULTS.values())
+
+
+def _scores(reply: dict[str, Array]) -> Scores:
+    return Scores(reply["loss"], reply["score"], reply["counts"])
+
+
+def _rare_share(reply: dict[str, Array]) -> float | None:
+    """The rarest class's share of the scored rows, if that is rare."""
+    counts = reply.get("classes", np.zeros(0))
+    shares = counts[counts > 0] / counts.sum()
+    return float(shares.min()) if len(shares) and shares.min() < RARE / len(shares) else None
 
 
 def recovery(

@@ -21,13 +21,13 @@ def classified(seed, n_classes):
     rng = np.random.default_rng(seed)
     y, votes = rng.integers(n_classes, size=30), rng.integers(1, 4, size=(30, n_classes))  # with ties
     target = Target("y", list("abcd")[:n_classes])
-    return Predictions(Rows(y, y, COUNTS), votes / votes.sum(axis=1)[:, None], target, target.decode(y))
+    return Predictions(Rows(y, y, COUNTS), votes / votes.sum(axis=1)[:, None], target)
 
 
 def regressed(seed):
     y, outputs = np.random.default_rng(seed).normal(size=(2, 30))
     target = Target("y", None, 50.0, 7.0)
-    return Predictions(Rows(y, y, COUNTS), outputs, target, target.decode(y))
+    return Predictions(Rows(y, y, COUNTS), outputs, target)
 
 
 def values(metric, seen):
@@ -84,7 +84,7 @@ def test_regression_metrics_are_in_the_users_units(name, function):
 
 def test_a_label_unseen_in_training_counts_as_missed():
     rows = Rows(np.zeros(3), np.array([0, 1, -1]), np.array([3]))
-    seen = Predictions(rows, np.eye(2)[[0, 1, 1]], Target("y", ["a", "b"]), np.array(list("abz")))
+    seen = Predictions(rows, np.eye(2)[[0, 1, 1]], Target("y", ["a", "b"]))
     for metric in choose_metrics(["accuracy", "balanced_accuracy", sk.accuracy_score], "classification"):
         assert values(metric, seen)[1] == pytest.approx(2 / 3)
 
