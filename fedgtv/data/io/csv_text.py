@@ -34,6 +34,11 @@ def read_csv(path: str | PathLike[str] | IO[str]) -> pd.DataFrame:
     return cells.iloc[1:].set_axis(cells.iloc[0].tolist(), axis=1).reset_index(drop=True)
 
 
+def unescape(cells: pd.Series) -> pd.Series:
+    """Remove the apostrophes that `write_csv` adds, and no others."""
+    return cells.str.replace(f"^'({_RISKY})", r"\1", regex=True)
+
+
 def _escape(cells: pd.Series) -> pd.Series:
     text = cells.astype("str").fillna("")
     return text.mask(text.str.match(f"(?:{_RISKY})") & ~text.str.fullmatch(_NEGATIVE_NUMBER), "'" + text)

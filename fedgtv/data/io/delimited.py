@@ -12,12 +12,15 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 
+from fedgtv.data.io.csv_text import unescape
+from fedgtv.data.io.sources import Source, refuse_misnamed
 from fedgtv.data.limits import MAX_COLUMNS
 from fedgtv.errors import InputError
 
 UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32")
 # Among all code pages, a short Western file would often pass for a Central European or Baltic one.
 ENCODINGS = (*UNICODE, "cp1252", "cp1251", "cp932", "cp949", "gb18030")
+DECIMAL_FREE = "\t;|"  # the delimiters that no number holds
 SAMPLE_BYTES = 2**20
 SAMPLE_LINES = 200
 SNIFFED_CHARACTERS = 6_000
@@ -25,19 +28,25 @@ SNIFFED_CHARACTERS = 6_000
 COMMENT = rb"[#%](?<![^\r\n].)[#%]*(?:[ \t][^\r\n]*|(?![^\r\n]))"
 
 
-def read_delimited(path: Path, delimiters: str, encoding: str | None, comments: bool) -> pd.DataFrame:
+def read_delimited(source: Source, delimiters: str, encoding: str | None, comments: bool) -> pd.DataFrame:
     """Every record as a row of text, indexed by its line. `attrs` holds the delimiter and notes."""
     notes: list[str] = []
+    path = source.path
     content = read_text(path, notes, encoding).encode()
     guessed = ["encoding"] if notes else []  # only a code page gets a note
     if comments:
         content = re.sub(COMMENT, b"", content)
     try:
-        delimiter = delimiters if len(delimiters) == 1 else _sniff(_sample(content), delimiters, path)
+        delimiter = delimiters if len(delimiters) == 1 else _sniff(_sample(content), delimiters, source)
         content = _unpadded(content, delimiter.encode())
+        if _lacks_title_for_row_names(_sample(content), delimiter, quoted_only=comments):
+            content = b'""' + delimiter.encode() + content
+            notes.append(f"The header of {source.name} is one cell short, so its lines start with row names.")
         cells = _split(content, delimiter, _width(_sample(content), delimiter), path, notes)
     except (csv.Error, pa.ArrowInvalid) as error:
         raise InputError(f"{path} is not a well-formed table; look for an unclosed quote ({error})") from None
+    if b"'" in content:
+        cells = cells.apply(unescape)
     cells.attrs = {"delimiter": delimiter, "notes": notes, "guessed": guessed}
     return cells
 
@@ -50,19 +59,55 @@ def _sample(content: bytes) -> list[str]:
 def _unpadded(content: bytes, delimiter: bytes) -> bytes:
     """Drop the spaces that would make empty cells, or hide a cell's opening quote from Arrow."""
     if delimiter == b" ":
-        return re.sub(rb"(?m)^ +| +(?= )", b"", content)
+        return re.sub(rb"(?m)^ +| +(?=[ \r]|$)", b"", content)
     if delimiter + b' "' not in content:
         return content
     return re.sub(rb'(?m)[%b] +(?="(?:[^"]|"[%b\r]|"$))' % (delimiter, delimiter), delimiter, content)
 
 
-def _sniff(sample: list[str], delimiters: str, path: Path) -> str:
+def _sniff(sample: list[str], delimiters: str, source: Source) -> str:
     from clevercsv import Sniffer  # slow to import, and data from arrays do without
 
-    dialect = Sniffer().sniff("".join(sample)[:SNIFFED_CHARACTERS], list(delimiters))
+    text = "".join(sample)[:SNIFFED_CHARACTERS]
+    if source.suffix != ".csv" and not set(text) & set(DECIMAL_FREE) and _split_by_spaces(sample):
+        return " "
+    dialect = Sniffer().sniff(text, list(delimiters))
     if dialect is None:
-        raise InputError(f"cannot tell what separates the cells of {path}; save it with commas or tabs")
+        raise InputError(f"cannot tell what separates the cells of {source}; save it with commas or tabs")
     return str(dialect.delimiter or delimiters[0])  # a single column has none
+
+
+def _split_by_spaces(sample: list[str]) -> bool:
+    """Whether spaces cut most lines, and the first without a comma, into the same number of cells."""
+    lines = [line.strip() for line in sample if line.strip()]
+    rows = list(csv.reader(lines, delimiter=" ", skipinitialspace=True))
+    if (
+        len(rows) < 2
+        or "," in lines[0]
+        or any(re.search(r"\D,|,\D", line) for line in lines if '"' not in line)
+    ):
+        return False
+    usual = mode(len(row) for row in rows)
+    header_fits = len(rows[0]) >= usual or (len(rows[0]) == usual - 1 and (usual > 2 or '"' in lines[0]))
+    return usual > 1 and header_fits and sum(len(row) == usual for row in rows[1:]) >= 0.7 * (len(rows) - 1)
+
+
+def _lacks_title_for_row_names(sample: list[str], delimiter: str, quoted_only: bool) -> bool:
+    """Whether this is what R's write.table writes: every line but the header starts with its row's name.
+
+    In an edge list, such lines could as well end in a weight, so there R's quotes must show it.
+    """
+    header, *rows = list(csv.reader(sample, delimiter=delimiter)) or [[]]
+    rows = [row for row in rows[: SAMPLE_LINES - 2] if row]  # the sample's last line may be cut short
+    if not rows or not header or not all(header) or any(len(row) != len(header) + 1 for row in rows):
+        return False
+    if len({row[0] for row in rows}) < len(rows) or not any(row[-1].strip() for row in rows):
+        return False
+    if sample[0].startswith('"') and sample[1].startswith('"'):
+        return True
+    # With commas, the further cell may be the decimals of a number. A lone cell may be a title.
+    decimals = delimiter == "," and all(row[-1].isdigit() for row in rows)
+    return not quoted_only and not decimals and len(header) > 1
 
 
 def _width(sample: list[str], delimiter: str) -> int:
@@ -74,7 +119,8 @@ def _width(sample: list[str], delimiter: str) -> int:
 
 def read_text(path: Path, notes: list[str], stated: str | None = None) -> str:
     """The file's text in the `stated` encoding, or in a detected one; a code page gets a note."""
-    raw = path.read_bytes()
+    raw = Source(path).read_bytes()
+    refuse_misnamed(raw, path)
     encoding = stated or chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=ENCODINGS)["encoding"]
     if encoding is None:
         raise InputError(f"{path} is not text in a usual encoding; set encoding, or save it as UTF-8")

@@ -5,10 +5,12 @@ import re
 import numpy as np
 import pandas as pd
 
+from fedgtv.data.cells import parse_numbers
 from fedgtv.data.io.delimited import SAMPLE_LINES
-from fedgtv.errors import InputError
+from fedgtv.errors import InputError, some
 
 UNNAMED = "Unnamed: "
+SAMPLE_COLUMNS = 20
 _TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt|average|mean):?", re.IGNORECASE)
 
 
@@ -40,10 +42,53 @@ def below_header(cells: pd.DataFrame, line: int, source: str) -> pd.DataFrame:
     _check_unnamed(rows, header, keep, source)
     names = pd.Index([name or f"{UNNAMED}{at}" for at, name in enumerate(header)])[keep]
     if names.has_duplicates:
-        raise InputError(f"{source} has two columns called {names[names.duplicated()][0]!r}; rename one")
+        raise InputError(
+            f"{source} has two columns called {names[names.duplicated()][0]!r}; rename one, "
+            f"or if line {line} is no header, set header to false (--no-header)"
+        )
     rows = rows.loc[:, keep].set_axis(names, axis=1)
+    rows.attrs = cells.attrs | {"notes": notes, "header_line": int(line)}
+    return rows
+
+
+def without_header(cells: pd.DataFrame, source: str) -> pd.DataFrame:
+    """The rows below any titles, with the columns named 1, 2 and so on."""
+    n_filled = (cells.iloc[:SAMPLE_LINES] != "").sum(axis=1)
+    line = (n_filled >= min(2, n_filled[n_filled > 0].median())).idxmax()
+    notes = list(cells.attrs["notes"])
+    if n_filled.loc[: line - 1].any():
+        notes.append(f"Skipped the lines of {source} above line {line}.")
+    rows = table_rows(cells.loc[line:], [], source, notes)
+    rows = rows.loc[:, (rows != "").any()]
+    rows = rows.set_axis([str(at + 1) for at in range(rows.shape[1])], axis=1)
     rows.attrs = cells.attrs | {"notes": notes}
     return rows
+
+
+def header_looks_like_data(table: pd.DataFrame) -> bool:
+    """Whether no column's name stands out from its cells, and some name could well be one of them."""
+    if "header_line" not in table.attrs:
+        return False
+    names = pd.Series(table.columns, dtype="str")
+    numbers = parse_numbers(names, ".")[0]
+    steps = np.diff(numbers[~np.isnan(numbers)])
+    if len(steps) > 1 and steps[0] > 0 and np.allclose(steps, steps[0]):  # years, wavelengths, positions
+        return False
+    alike = False
+    for name, number in zip(names[:SAMPLE_COLUMNS], numbers, strict=False):
+        cells = table[name].iloc[:SAMPLE_LINES]
+        over_numbers = np.isnan(parse_numbers(cells, ".")[0]).mean() < 0.5
+        if over_numbers and np.isnan(number) and not name.startswith(UNNAMED):
+            return False
+        alike |= bool((over_numbers and not np.isnan(number)) or (cells == name).any())
+    return alike
+
+
+def no_header_error(table: pd.DataFrame, source: object, fix: str) -> InputError:
+    return InputError(
+        f"line {table.attrs['header_line']} of {source}, {some(table)}, looks like a row, not a header; "
+        f"{fix}, and call the columns by their numbers from 1"
+    )
 
 
 def table_rows(rows: pd.DataFrame, header: list[str], source: str, notes: list[str]) -> pd.DataFrame:

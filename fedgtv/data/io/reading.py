@@ -1,7 +1,7 @@
 """Federated data from a file, or from one file per client."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import replace
 from inspect import signature
 from os import PathLike
 from pathlib import Path
@@ -11,12 +11,18 @@ import pandas as pd
 
 from fedgtv.data.federated import FederatedData
 from fedgtv.data.ids import check_distinct
-from fedgtv.data.io.files import PARQUET, WORKBOOKS, File, name_key, read_lines
+from fedgtv.data.io.files import name_key, read_lines
+from fedgtv.data.io.headers import header_looks_like_data, no_header_error
+from fedgtv.data.io.leaf import holds_leaf, read_leaf
+from fedgtv.data.io.sources import File, unpacked_name
+from fedgtv.data.io.typed import PARQUET, TABLES
+from fedgtv.data.io.workbooks import WORKBOOKS
 from fedgtv.data.limits import MAX_FILE_BYTES
 from fedgtv.data.tables import Names
 from fedgtv.errors import InputError, some, unknown
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *WORKBOOKS, *PARQUET)
+PLAIN_SUFFIXES = (".csv", ".tsv", ".txt", *WORKBOOKS, *PARQUET)
+TABLE_SUFFIXES = tuple(dict.fromkeys([*PLAIN_SUFFIXES, *TABLES]))
 
 
 def read_table(
@@ -30,21 +36,72 @@ def read_table(
     encoding: str | None = None,
     delimiter: str | None = None,
     header_line: int | None = None,
+    header: bool = True,
     **options: Any,
 ) -> FederatedData:
-    """Read a CSV, TSV, Excel or Parquet file, or a folder or list of them.
+    """Read federated data from a table with a row for each sample, or from one table for each client.
 
-    Without `client`, each file of a folder or list is one client, named after the file. `sheet`, `encoding`,
-    `delimiter` and `header_line` override what is detected. Other options are `FederatedData.from_frame`'s.
+    Parameters
+    ----------
+    path
+        A text, Excel, Parquet, Feather or Stata file, which may be compressed, or a folder or list of them.
+        LEAF's JSON goes to `read_leaf`.
+    client
+        The column that names each row's client. Without it, each file of a folder or list is one client.
+    target
+        The column to predict.
+    features
+        The columns to predict from. By default, all that have no other role and are not dates, ids or text.
+    group
+        The column of each client's group, for fair clusters.
+    sheet, encoding, delimiter, header_line
+        Override what is detected.
+    header
+        False for a file without a header. Its columns are then called "1", "2" and so on.
+    **options
+        The further options of `FederatedData.from_frame`.
+
+    Returns
+    -------
+    FederatedData
+        Its `notes` list whatever was skipped, filled in or inferred.
+
+    Examples
+    --------
+    >>> data = read_table("schools.csv", client="school", target="score")  # doctest: +SKIP
     """
+    form = {"sheet": sheet, "encoding": encoding, "delimiter": delimiter, "header_line": header_line}
     known = signature(FederatedData.from_frame).parameters.keys() - {"df"}
     for name in options.keys() - known:
-        raise unknown("table option", name, sorted([*known, "sheet", "encoding", "delimiter", "header_line"]))
-    read = partial(read_lines, sheet=sheet, encoding=encoding, delimiter=delimiter, header_line=header_line)
+        raise unknown("table option", name, sorted([*known, *form, "header"]))
+    if isinstance(path, str | PathLike) and holds_leaf(Path(path).expanduser()):
+        columns = {"client": client, "target": target, "features": features, "group": group}
+        return _read_leaf(path, form | columns | options | ({} if header else {"header": header}))
     if target is None:
         raise InputError("set target to the column to predict")
+
+    def read(file: File) -> pd.DataFrame:
+        frame = read_lines(
+            file, sheet=sheet, encoding=encoding, delimiter=delimiter, header_line=header_line, header=header
+        )
+        named = name_key(target) in map(name_key, frame)
+        if not named and header_line is None and header_looks_like_data(frame):
+            raise no_header_error(frame, file, "set header to false (--no-header)")
+        return frame
+
     frame, client = read_rows(path, client, read, options.get("attributes"))
     return FederatedData.from_frame(frame, client, target, features, group, **options)
+
+
+def _read_leaf(path: File, options: dict[str, Any]) -> FederatedData:
+    """`test_share` holds rows out only where the files bring no test rows."""
+    data = read_leaf(path, task=options.pop("task", None))
+    share, seed = options.pop("test_share", 0), options.pop("seed", 0)
+    if given := [name for name, value in options.items() if value is not None]:
+        raise InputError(f"{some(given)} does not apply to LEAF's JSON, which has no columns")
+    if share and data.test is not None:
+        return replace(data, notes=[*data.notes, "The files bring test rows, so test_share held out none."])
+    return data.hold_out(share, seed) if share else data
 
 
 def read_rows(
@@ -72,9 +129,16 @@ def _list_files(source: File | Sequence[File], attributes: object) -> tuple[list
         entries = sorted(entry for entry in Path(source).expanduser().iterdir() if entry.name[0] not in ".~")
         if isinstance(attributes, str | PathLike):
             entries = [entry for entry in entries if entry.resolve() != Path(attributes).resolve()]
-        files = [entry for entry in entries if entry.suffix.lower() in TABLE_SUFFIXES and entry.is_file()]
+        files = [entry for entry in entries if unpacked_name(entry).suffix.lower() in TABLE_SUFFIXES]
+        # A compressed or converted copy beside its original is not a further table.
+        originals = {file.stem for file in files if file.suffix.lower() in PLAIN_SUFFIXES}
+        files = [
+            file
+            for file in files
+            if file.is_file() and (file.suffix.lower() in PLAIN_SUFFIXES or _stem(file) not in originals)
+        ]
         if skipped := sorted({entry.name for entry in entries} - {file.name for file in files}):
-            notes.append(f"Skipped {some(skipped)}: not a table file.")
+            notes.append(f"Skipped {some(skipped)}: not a table file, or a copy of one.")
     else:
         files = [Path(file) for file in source]
     if not files:
@@ -82,6 +146,10 @@ def _list_files(source: File | Sequence[File], attributes: object) -> tuple[list
     if (size := sum(file.stat().st_size for file in files if file.exists())) > MAX_FILE_BYTES:
         raise InputError(f"the files have {size:,} bytes together; the limit is {MAX_FILE_BYTES:,}")
     return files, notes
+
+
+def _stem(file: Path) -> str:
+    return unpacked_name(file).stem
 
 
 def _join(files: list[Path], frames: list[pd.DataFrame], notes: list[str]) -> pd.DataFrame:
@@ -109,7 +177,7 @@ def _join(files: list[Path], frames: list[pd.DataFrame], notes: list[str]) -> pd
 def _name_clients_after(
     files: list[Path], frames: list[pd.DataFrame], joined: pd.DataFrame, column: str
 ) -> None:
-    ids = check_distinct([file.stem for file in files], "file")
+    ids = check_distinct([_stem(file) for file in files], "file")
     owners = ids.repeat([len(frame) for frame in frames])
     for name in [name for name in joined if name_key(name) == column]:
         if (joined.pop(name).to_numpy() != owners).any():
