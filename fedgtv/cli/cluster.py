@@ -7,11 +7,13 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from fedgtv.cli.output import check_out, write_table
+
 
 def cluster(
-    file: Annotated[Path, Argument(help="An edge list; with --features or --affinity, a feature table.")],
+    file: Annotated[Path, Argument(help="A graph file; with --features or --affinity, a feature table.")],
     n_clusters: Annotated[int, Option("--n-clusters", "-k", help="How many clusters.")] = 5,
-    node_table: Annotated[Path | None, Option(help="For an edge list: a row a node, with its group.")] = None,
+    node_table: Annotated[Path | None, Option(help="For a graph: a row a node, with its group.")] = None,
     group: Annotated[str | None, Option(help="Columns to balance, such as sex or sex,age.")] = None,
     node: Annotated[str | None, Option(help="The column of node ids. Default: node or id.")] = None,
     features: Annotated[str | None, Option(help="Columns to cluster by. Default: all numeric.")] = None,
@@ -28,6 +30,20 @@ def cluster(
     max_iter: Annotated[int | None, Option(help="The solver's iteration limit.")] = None,
     seed: int = 0,
     out: Annotated[Path | None, Option(help="Write the CSV here, not to standard output.")] = None,
+    min_size: Annotated[int | None, Option(help="The fewest nodes in a cluster.")] = None,
+    edge_columns: Annotated[
+        str | None, Option(help="An edge list's source, target and optionally weight, as from,to or 2,3.")
+    ] = None,
+    header: Annotated[
+        bool | None,
+        Option(
+            "--header/--no-header", help="Whether the first line names the columns. If not, they are 1, 2..."
+        ),
+    ] = None,
+    sheet: Annotated[str | None, Option(help="The sheet of an Excel file.")] = None,
+    encoding: Annotated[str | None, Option(help="Of text files. By default it is detected.")] = None,
+    delimiter: Annotated[str | None, Option(help="Of text files. By default it is detected.")] = None,
+    decimal: Annotated[str | None, Option(help="The decimal mark, where a file does not show it.")] = None,
 ) -> None:
     """Cluster a graph or a table into balanced clusters. Print each node's cluster as CSV."""
     import pandas as pd
@@ -36,46 +52,45 @@ def cluster(
     from fedgtv.clustering.estimator import check_options
     from fedgtv.clustering.files import read_graph, read_pairs, read_points
     from fedgtv.clustering.metrics import describe
-    from fedgtv.data.io.csv_text import write_csv
+    from fedgtv.data.io.files import TextOptions
     from fedgtv.errors import FedGTVWarning, InputError
 
     affinity = affinity or ("precomputed" if features is None else "nearest_neighbors")
     is_graph = affinity == "precomputed"
     given = {"slack": slack, "n_neighbors": n_neighbors, "gamma": gamma, "tol": tol, "max_iter": max_iter}
+    given["min_size"] = min_size
     model = FairSpectralClustering(
         n_clusters, affinity=affinity, solver=solver, assign_labels=assign_labels, random_state=seed
     ).set_params(**{name: value for name, value in given.items() if value is not None})
     check_options(model)
     misplaced = {
-        "--node-table applies to an edge list": node_table and not is_graph,
+        "--node-table applies to a graph": node_table and not is_graph,
         "--features and --no-standardize apply to a feature table": is_graph
         and (features or not standardize),
         "--n-neighbors applies to nearest_neighbors": n_neighbors and affinity != "nearest_neighbors",
         "--slack applies to balanced labels": slack is not None and assign_labels != "balanced",
-        "--group and --node need --node-table, or for a feature table --features or --affinity": (
-            is_graph and not node_table and (group or node)
+        "--edge-columns applies to an edge list": edge_columns and not is_graph,
+        "--node needs --node-table, or for a feature table --features or --affinity": (
+            is_graph and not node_table and node
         ),
-        f"cannot write {out}: name a file in a folder that exists": (
-            out and (out.is_dir() or not out.parent.is_dir())
-        ),
-        f"--out would overwrite the input {out}": out
-        and out.resolve() in [path.resolve() for path in (file, node_table, must_link, cannot_link) if path],
     }
     for message in filter(misplaced.get, misplaced):
         raise InputError(message)
+    inputs = [file, node_table, must_link, cannot_link]
+    check_out(out, inputs)
+    options = TextOptions(sheet, encoding, delimiter, decimal, header)
+    options.check_used(filter(None, inputs))
 
     if is_graph:
-        nodes = read_graph(file, node_table, node, group)
+        nodes = read_graph(file, node_table, node, group, edge_columns, options)
     else:
-        nodes = read_points(file, node, group, features, standardize)
-    links = [read_pairs(path, nodes.ids) if path else None for path in (must_link, cannot_link)]
+        nodes = read_points(file, node, group, features, standardize, options)
+    print(*nodes.account, sep="\n", file=sys.stderr)
+    links = [read_pairs(path, nodes.ids, options) if path else None for path in (must_link, cannot_link)]
     model.fit_quietly(nodes.data, nodes.groups, *links, names=nodes.ids)
     for note in model.notes_:
         warnings.warn(note, FedGTVWarning, stacklevel=1)
-    try:
-        write_csv(pd.DataFrame({"node": nodes.ids, "cluster": model.labels_}), out or sys.stdout)
-    except OSError as error:
-        raise InputError(f"cannot write {out or 'the output'}: {error.strerror}") from error
+    write_table(pd.DataFrame({"node": nodes.ids, "cluster": model.labels_}), out)
     print(describe(model.affinity_matrix_, model.labels_, nodes.groups), file=sys.stderr)
     print(
         f"solver {model.solver_}: cost {model.cost_:.6g}, fairness residual {model.fairness_residual_:.1e}, "

@@ -9,22 +9,22 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 from sklearn.metrics.pairwise import rbf_kernel
-from sklearn.neighbors import kneighbors_graph
 from sklearn.utils import check_array
 
 from fedgtv.clustering.limits import require_memory
 from fedgtv.errors import InputError
 
 ASYMMETRY_FROM_ROUNDING = 1e-5  # relative to the largest weight; covers single precision
+NEGATIVE_WEIGHTS = "weights must be finite and not negative (Negative values in data)"  # scikit-learn's words
 BYTES_PER_KERNEL_ENTRY = 12  # the kernel, and the block solver's copy in single precision
 
 
 @dataclass(frozen=True)
 class LandmarkKernel:
-    """W = Z K Z', never formed: Z (n, m) ties each node to landmarks, and K (m, m) is their kernel."""
+    """W = Z K Z', never formed: Z (n, m) ties each node to a landmark, and K (m, m) is their kernel."""
 
     membership: sparse.csr_array
-    kernel: np.ndarray
+    kernel: Any  # dense, or sparse where the landmarks are a table's different rows
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -49,11 +49,14 @@ class Affinity:
     weights: Weights
     degrees: np.ndarray
 
-    def count_components(self) -> int:
-        links = self.weights.kernel if isinstance(self.weights, LandmarkKernel) else self.weights
+    def components(self) -> np.ndarray:
+        """Each node's connected component, numbered from 0."""
+        W = self.weights
+        links = W.kernel if isinstance(W, LandmarkKernel) else W
         if isinstance(links, np.ndarray) and links[np.argmax(links.sum(axis=1))].all():
-            return 1
-        return connected_components(sparse.csr_array(links > 0), directed=False, return_labels=False)
+            return np.zeros(len(self.degrees), dtype=np.intp)
+        labels = connected_components(sparse.csr_array(links > 0), directed=False)[1]
+        return labels[W.membership.indices] if isinstance(W, LandmarkKernel) else labels
 
 
 def as_affinity(W: Any) -> Affinity:
@@ -87,16 +90,17 @@ def _square_matrix(W: Any) -> Any:
     try:
         if isinstance(W, nx.Graph):
             W = nx.to_scipy_sparse_array(W, dtype=float)
-        if np.iscomplexobj(W):
-            raise TypeError("it is complex")
-        W = sparse.csr_array(W, dtype=float) if sparse.issparse(W) else np.ascontiguousarray(W, dtype=float)
+        # Not a number and infinity get a message that names their edge.
+        W = check_array(W, accept_sparse="csr", dtype=float, order="C", ensure_all_finite=False)
     except (TypeError, ValueError, nx.NetworkXError) as error:
-        raise InputError(
-            f"the affinity must be a matrix of real numbers or a networkx graph: {error}"
+        raise _refusal(
+            "the affinity must be a square matrix of real numbers or a networkx graph", error
         ) from error
-    if W.ndim != 2 or W.shape[0] != W.shape[1] or W.shape[0] == 0:
+    W = sparse.csr_array(W) if sparse.issparse(W) else W
+    if W.shape[0] != W.shape[1]:
         raise InputError(
-            f"the affinity must be a square matrix with at least one node, not of shape {W.shape}; "
+            f"the affinity must be a square matrix, not of shape {W.shape}"
+            f"{' and with NaN or inf' * (not np.isfinite(W.sum()))}; "
             "for feature rows use affinity='rbf' or 'nearest_neighbors'"
         )
     return W
@@ -107,7 +111,11 @@ def _bad_weight(W: Any, names: Sequence[Any]) -> InputError:
     for at in np.flatnonzero(~np.isfinite(edges.data) | (edges.data < 0))[:1]:
         return InputError(
             f"edge ({names[edges.row[at]]!r}, {names[edges.col[at]]!r}) has weight {edges.data[at]}; "
-            "weights must be finite and not negative"
+            + (
+                "weights must be finite and not negative, so no NaN or inf"
+                if not edges.data[at] < 0
+                else NEGATIVE_WEIGHTS
+            )
         )
     return InputError("the weights are so large that their sum overflows; scale them down")
 
@@ -133,8 +141,16 @@ def feature_rows(X: Any) -> np.ndarray:
     try:
         return check_array(X, dtype=float)
     except (TypeError, ValueError) as error:
-        cause = str(error).splitlines()[0]
-        raise InputError(f"the rows must be a dense (n, d) table of finite numbers: {cause}") from error
+        raise _refusal("the rows must be a dense (n, d) table of finite numbers", error) from error
+
+
+class _WrongType(InputError, TypeError):
+    """Bad input that scikit-learn's users expect to catch as a TypeError."""
+
+
+def _refusal(rule: str, error: Exception) -> InputError:
+    kind = _WrongType if isinstance(error, TypeError) else InputError
+    return kind(f"{rule}: {str(error).splitlines()[0]}")
 
 
 def rbf_affinity(X: np.ndarray, gamma: float | None) -> Affinity:
@@ -147,11 +163,3 @@ def rbf_affinity(X: np.ndarray, gamma: float | None) -> Affinity:
     kernel = rbf_kernel(X - X.mean(axis=0), gamma=gamma)  # centred, or a large offset swamps the distances
     np.fill_diagonal(kernel, 0)
     return as_affinity(kernel)
-
-
-def neighbor_affinity(X: np.ndarray, n_neighbors: int) -> Affinity:
-    """Weight 1 where two rows are among each other's nearest, and 1/2 where only one is."""
-    if len(X) == 1:
-        return as_affinity([[0.0]])
-    nearest = kneighbors_graph(X - X.mean(axis=0), min(n_neighbors, len(X) - 1))
-    return as_affinity((nearest + nearest.T) / 2)

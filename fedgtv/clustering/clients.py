@@ -13,7 +13,8 @@ from fedgtv.clustering.affinity import feature_rows
 from fedgtv.clustering.eigengap import LANDMARKS, KernelFamily
 from fedgtv.clustering.estimator import FairSpectralClustering, check_options
 from fedgtv.clustering.groups import Groups, encode_groups
-from fedgtv.clustering.limits import require_dimensions
+from fedgtv.clustering.limits import require_dimensions, require_room
+from fedgtv.clustering.neighbors import distinct_rows
 from fedgtv.support.checks import whole
 
 __all__ = ["ClientClusters", "cluster_clients"]
@@ -55,6 +56,7 @@ def cluster_clients(
     if not isinstance(n_clusters, str) or n_clusters != "auto":
         whole("n_clusters, unless 'auto',", n_clusters)
         require_dimensions(int(n_clusters), n, h)
+        require_room(int(n_clusters), model.min_size, n)
         n_landmarks = max(LANDMARKS, 2 * int(n_clusters))
 
     points, unit = _principal_components(rows, seed)
@@ -80,15 +82,22 @@ def cluster_clients(
                 f"the eigengap suggests {k} clusters, but {n} clients in {h} groups allow {n - h + 1}"
             )
             k = n - h + 1
+        if model.min_size and k > (most := max(1, n // model.min_size)):
+            notes.append(f"the eigengap suggests {k} clusters, but min_size={model.min_size} allows {most}")
+            k = most
     else:
         k = int(n_clusters)
 
     def fit(kernels: KernelFamily, features: np.ndarray, attributes: Any) -> np.ndarray:
         if k == 1:
             return np.zeros(n, dtype=np.intp)
-        data = kernels.affinity(k) if model.affinity == "precomputed" else features
-        notes.extend(model.set_params(n_clusters=k).fit_quietly(data, attributes).notes_)
-        return model.labels_
+        fitted = clone(model).set_params(n_clusters=k)
+        if model.affinity != "precomputed" and distinct_rows(features).max() + 1 < k:
+            notes.append(f"fewer than {k} clients differ from each other, so some clusters are arbitrary")
+            fitted.set_params(affinity="precomputed", gamma=None)
+        data = kernels.affinity(k) if fitted.affinity == "precomputed" else features
+        notes.extend(fitted.fit_quietly(data, attributes, advise=False).notes_)
+        return fitted.labels_
 
     labels = plain_labels = fit(plain, rows, None)
     if h > 1:

@@ -34,6 +34,7 @@ class Embedding:
     fairness_residual: float  # ||Q'X||, Frobenius
     eigen_residual: float  # the largest column norm of PMX - X (X'MX)
     converged: bool
+    iterations: int
 
     @property
     def notes(self) -> list[str]:
@@ -58,9 +59,28 @@ def fair_embedding(
 ) -> np.ndarray:
     """The (n, n_components) matrix H that minimises tr H'(D - W)H subject to H'DH = I and F'H = 0.
 
-    W is a symmetric, non-negative matrix, sparse or dense, or a networkx graph; D holds its row sums.
-    `groups` is (n,), (n, a) for the intersections of a attributes, or None for no constraint.
-    A column of F is a group's indicator minus its share. The other options are FairSpectralClustering's.
+    D holds the row sums of W. A column of F is a group's indicator minus its share.
+
+    Parameters
+    ----------
+    W
+        A symmetric, non-negative matrix, sparse or dense, or a networkx graph.
+    groups
+        Shape (n,), or (n, a) for the intersections of a attributes, or None for no constraint.
+    n_components
+        The number of columns of H.
+    solver, tol, max_iter, device, random_state
+        As in `FairSpectralClustering`.
+
+    Returns
+    -------
+    ndarray of shape (n, n_components)
+
+    Examples
+    --------
+    >>> import networkx as nx
+    >>> fair_embedding(nx.barbell_graph(4, 0), [0, 1] * 4, 2).shape
+    (8, 2)
     """
     whole("n_components", n_components)
     settings = solver_settings(solver, tol, max_iter, device, random_state)
@@ -110,4 +130,5 @@ def assess(problem: FairProblem, solution: Solution, solver: str) -> Embedding:
         fairness_residual=float(np.linalg.norm(problem.Q.T @ X)),
         eigen_residual=float(np.linalg.norm(problem.project(MX) - X @ rayleigh, axis=0).max()),
         converged=solution.converged,
+        iterations=solution.iterations,
     )

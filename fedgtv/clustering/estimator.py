@@ -7,14 +7,18 @@ import networkx as nx
 import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator, ClusterMixin
+from sklearn.utils.validation import validate_data
 
-from fedgtv.clustering.affinity import Affinity, as_affinity, feature_rows, neighbor_affinity, rbf_affinity
+from fedgtv.clustering.affinity import Affinity, as_affinity, feature_rows, rbf_affinity
 from fedgtv.clustering.embedding import embed, solver_settings
 from fedgtv.clustering.groups import encode_groups, in_node_order
-from fedgtv.clustering.limits import require_dimensions
+from fedgtv.clustering.limits import require_dimensions, require_room
 from fedgtv.clustering.links import read_links
+from fedgtv.clustering.metrics import Cut
+from fedgtv.clustering.neighbors import distinct_rows, neighbor_affinity
 from fedgtv.clustering.problem import Settings
-from fedgtv.clustering.rounding import balance_notes, balanced_labels, kmeans_labels
+from fedgtv.clustering.rounding import Rules, balance_notes, balanced_labels, kmeans_labels
+from fedgtv.clustering.strays import regularized_embeddings, stray_notes
 from fedgtv.errors import FedGTVWarning, InputError, unknown
 from fedgtv.support.checks import number, whole
 
@@ -27,30 +31,69 @@ class FairSpectralClustering(ClusterMixin, BaseEstimator):
 
     Parameters
     ----------
-    n_clusters : at most n - h + 1, for n nodes in h groups.
-    affinity : "precomputed" for an (n, n) matrix or a networkx graph; "rbf" or "nearest_neighbors" for
-        (n, d) feature rows.
-    solver : "auto", "block", "arpack" or "dense", which are exact, or "admm", which solves a surrogate.
-    assign_labels : "balanced", or "kmeans" for the published pipeline, which guarantees no balance.
-    slack : from 0 to 1. With "balanced", a group with population share p has between (1 - slack) p s and
+    n_clusters : int, default=5
+        At most n - h + 1, for n nodes in h groups.
+    affinity : {"precomputed", "rbf", "nearest_neighbors"}, default="precomputed"
+        The first takes an (n, n) matrix or a networkx graph. The others take (n, d) feature rows.
+    solver : {"auto", "block", "arpack", "dense", "admm"}, default="auto"
+        All are exact but "admm", which solves a surrogate.
+    assign_labels : {"balanced", "kmeans"}, default="balanced"
+        "kmeans" is the published pipeline, which guarantees no balance.
+    slack : float, default=0.2
+        From 0 to 1. With "balanced", a group with population share p has between (1 - slack) p s and
         p s / (1 - slack) members in a cluster of size s, rounded outwards to whole members.
-    gamma : of the kernel exp(-gamma ||x - y||^2) of "rbf"; 1/d by default.
-    n_neighbors : for "nearest_neighbors".
-    tol, max_iter : when an iterative solver stops; each has its own defaults.
-    device : a torch device, on which "block" multiplies by a dense affinity.
-    random_state : a seed, a NumPy generator, or None for a fresh seed.
+    min_size : int, optional
+        The fewest nodes that a cluster may have. It holds together with the balance.
+    gamma : float, optional
+        Of the kernel exp(-gamma ||x - y||^2) of "rbf". The default is 1/d.
+    n_neighbors : int, default=10
+        For "nearest_neighbors". Copies of a row do not count.
+    tol : float, optional
+        The tolerance of an iterative solver. Each has its own default.
+    max_iter : int, optional
+        The solver's limit on iterations. Each has its own default.
+    device : str, optional
+        A torch device, on which "block" multiplies by a dense affinity.
+    random_state : int, Generator or None, default=0
+        None draws a fresh seed.
 
     Attributes
     ----------
-    labels_ : (n,), numbered in order of first appearance.
-    affinity_matrix_ : (n, n), the weights that were clustered.
-    embedding_ : (n, n_clusters), the H of `fair_embedding`.
-    cost_ : tr H'(D - W)H.
-    fairness_residual_ : ||Q'X||, for X = D^1/2 H and an orthonormal basis Q of D^-1/2 F.
-    eigen_residual_ : how far X is from an invariant subspace of the exact problem.
-    converged_, solver_ : whether the solver met its tolerance, and which one ran.
-    notes_ : what `fit` warned about.
+    labels_ : ndarray of shape (n,)
+        Numbered in order of first appearance.
+    affinity_matrix_ : matrix of shape (n, n)
+        The weights that were clustered.
+    embedding_ : ndarray of shape (n, n_clusters)
+        The H of `fair_embedding`.
+    cost_ : float
+        tr H'(D - W)H.
+    fairness_residual_ : float
+        ||Q'X||, for X = D^1/2 H and an orthonormal basis Q of D^-1/2 F.
+    eigen_residual_ : float
+        How far X is from an invariant subspace of the exact problem.
+    converged_ : bool
+        Whether the solver met its tolerance.
+    solver_ : str
+        The solver that ran.
+    n_iter_ : int
+        The passes of "block", the searches of "arpack" or the iterations of "admm"; 1 for "dense".
+    notes_ : list of str
+        What `fit` warned about.
+    n_features_in_ : int
+        The number of columns of X.
+    feature_names_in_ : ndarray
+        Their names, if X was a DataFrame with names that are all text.
+
+    Examples
+    --------
+    >>> from fedgtv.clustering.generators import m_sbm
+    >>> graph = m_sbm(600, n_clusters=3, n_groups=2)
+    >>> model = FairSpectralClustering(3).fit(graph.weights, sensitive_features=graph.groups)
+    >>> model.labels_.shape
+    (600,)
     """
+
+    min_size: int | None = None  # for estimators that were pickled without it
 
     def __init__(
         self,
@@ -60,6 +103,7 @@ class FairSpectralClustering(ClusterMixin, BaseEstimator):
         solver: str = "auto",
         assign_labels: str = "balanced",
         slack: float = 0.2,
+        min_size: int | None = None,
         gamma: float | None = None,
         n_neighbors: int = 10,
         tol: float | None = None,
@@ -72,6 +116,7 @@ class FairSpectralClustering(ClusterMixin, BaseEstimator):
         self.solver = solver
         self.assign_labels = assign_labels
         self.slack = slack
+        self.min_size = min_size
         self.gamma = gamma
         self.n_neighbors = n_neighbors
         self.tol = tol
@@ -88,11 +133,23 @@ class FairSpectralClustering(ClusterMixin, BaseEstimator):
         must_link: Any = None,
         cannot_link: Any = None,
     ) -> Self:
-        """Cluster X. `y` is ignored, as by every scikit-learn clusterer.
+        """Cluster the nodes or rows of X.
 
-        `sensitive_features` is (n,), (n, a) for the intersections of a attributes, or None for plain
-        spectral clustering; it follows the order of the rows or nodes, unless it is keyed by a graph's nodes.
-        Links are pairs of row numbers, or of a graph's nodes. They outrank balance.
+        Parameters
+        ----------
+        X : matrix, networkx graph or array of shape (n, d)
+            As `affinity` says.
+        y : ignored
+            As by every scikit-learn clusterer.
+        sensitive_features : array of shape (n,) or (n, a), optional
+            Each node's group, or a attributes whose intersections are the groups. It follows the order of
+            the rows or nodes, unless it is keyed by a graph's nodes. Without it, the clustering is plain.
+        must_link, cannot_link : list of pairs, optional
+            Row numbers, or nodes of a graph. They outrank balance.
+
+        Returns
+        -------
+        self
         """
         self.fit_quietly(X, sensitive_features, must_link, cannot_link)
         if y is not None and sensitive_features is None:
@@ -102,25 +159,38 @@ class FairSpectralClustering(ClusterMixin, BaseEstimator):
         return self
 
     def fit_quietly(
-        self, X: Any, attributes: Any, must_link: Any = None, cannot_link: Any = None, names: Any = None
+        self,
+        X: Any,
+        attributes: Any,
+        must_link: Any = None,
+        cannot_link: Any = None,
+        names: Any = None,
+        *,
+        advise: bool = True,
     ) -> Self:
-        """`fit` without its warnings, for a caller that shows `notes_` itself. Links may use `names`."""
+        """`fit` without its warnings, for a caller that shows `notes_` itself. Links may use `names`.
+
+        `advise=False` is for a caller that expects tiny clusters.
+        """
         settings, k = check_options(self), self.n_clusters
         data = as_affinity(X) if self.affinity == "precomputed" else feature_rows(X)
-        n, self.n_features_in_ = data.weights.shape if isinstance(data, Affinity) else data.shape
+        n, width = data.weights.shape if isinstance(data, Affinity) else data.shape
         groups = encode_groups(in_node_order(attributes, X), n)
         require_dimensions(k, n, len(groups.names))
+        require_room(k, self.min_size, n)
         names = names or (list(X) if isinstance(X, nx.Graph) else range(n))
-        links = read_links(must_link, cannot_link, names, k)
-        affinity = data if isinstance(data, Affinity) else feature_affinity(self, data)
+        rules = Rules(groups, self.slack, read_links(must_link, cannot_link, names, k), self.min_size or 1)
+        affinity, notes = (data, []) if isinstance(data, Affinity) else feature_affinity(self, data)
 
         embedding = embed(affinity, groups, k, self.solver, settings)
-        self.notes_ = embedding.notes + _component_notes(affinity, k)
-        if self.assign_labels == "kmeans":
-            labels = kmeans_labels(embedding.H, groups, links, settings.rng)
-        else:
-            labels = balanced_labels(embedding.H, affinity, groups, self.slack, links, settings.rng)
+        labels = self._round(embedding.H, affinity, rules, settings)
+        self.notes_ = notes + embedding.notes + _component_notes(affinity, k)
+        if self.assign_labels == "balanced":
             self.notes_ += balance_notes(labels, groups, self.slack)
+        if advise and self.min_size is None:
+            self.notes_ += stray_notes(labels)
+        named = isinstance(X, pd.DataFrame) and all(isinstance(name, str) for name in X)
+        validate_data(self, X if named else np.empty((0, width)), skip_check_array=True)
         self.labels_ = pd.factorize(labels)[0]
         self.affinity_matrix_ = affinity.weights
         self.embedding_ = embedding.H
@@ -128,12 +198,27 @@ class FairSpectralClustering(ClusterMixin, BaseEstimator):
         self.fairness_residual_ = embedding.fairness_residual
         self.eigen_residual_ = embedding.eigen_residual
         self.converged_ = embedding.converged
+        self.n_iter_ = embedding.iterations
         self.solver_ = embedding.solver
         return self
 
+    def _round(self, H: np.ndarray, affinity: Affinity, rules: Rules, settings: Settings) -> np.ndarray:
+        def labels_of(H: np.ndarray) -> np.ndarray:
+            if self.assign_labels == "kmeans":
+                return kmeans_labels(H, rules, settings.rng)
+            return balanced_labels(H, affinity, rules, settings.rng)
+
+        k, labels = self.n_clusters, labels_of(H)
+        if rules.min_size == 1 or k == 1:
+            return labels
+        # Strays may have taken some columns of H, and the clusters built on those would be arbitrary.
+        others = regularized_embeddings(affinity, rules.groups, k, rules.min_size, self.solver, settings)
+        return min([labels, *map(labels_of, others)], key=lambda labels: Cut(affinity, labels, k).value)
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.pairwise = tags.input_tags.sparse = self.affinity == "precomputed"
+        inputs = tags.input_tags
+        inputs.pairwise = inputs.sparse = inputs.positive_only = self.affinity == "precomputed"
         return tags
 
 
@@ -141,6 +226,8 @@ def check_options(model: FairSpectralClustering) -> Settings:
     """Refuse bad options, which needs no data, and return the solver's share of them."""
     whole("n_clusters", model.n_clusters)
     whole("n_neighbors", model.n_neighbors)
+    if model.min_size is not None:
+        whole("min_size", model.min_size)
     if model.affinity not in AFFINITIES:
         raise unknown("affinity", model.affinity, AFFINITIES)
     if model.assign_labels not in ROUNDINGS:
@@ -153,14 +240,20 @@ def check_options(model: FairSpectralClustering) -> Settings:
     return solver_settings(model.solver, model.tol, model.max_iter, model.device, model.random_state)
 
 
-def feature_affinity(model: FairSpectralClustering, rows: np.ndarray) -> Affinity:
+def feature_affinity(model: FairSpectralClustering, rows: np.ndarray) -> tuple[Affinity, list[str]]:
+    k = model.n_clusters
     if model.affinity == "rbf":
-        return rbf_affinity(rows, model.gamma)
-    return neighbor_affinity(rows, model.n_neighbors)
+        found: tuple[Affinity, list[str]] = rbf_affinity(rows, model.gamma), []
+    else:
+        found = neighbor_affinity(rows, model.n_neighbors, k)
+    # The first rows nearly always settle it.
+    if distinct_rows(rows[: 10 * k]).max() + 1 < k and (distinct := distinct_rows(rows).max() + 1) < k:
+        raise InputError(f"{k} clusters are too many: the table has only {distinct} different row(s)")
+    return found
 
 
 def _component_notes(affinity: Affinity, k: int) -> list[str]:
-    count = affinity.count_components()
+    count = affinity.components().max() + 1
     if count == 1:
         return []
     return [

@@ -28,5 +28,12 @@ def require_dimensions(k: int, n: int, n_groups: int) -> None:
     if k > n - n_groups + 1:
         raise InputError(
             f"{k} clusters are too many: {n} nodes in {n_groups} group(s) allow at most {n - n_groups + 1} "
-            "(nodes - groups + 1)"
+            f"(nodes - groups + 1, with n_samples={n})"
+        )
+
+
+def require_room(k: int, min_size: int | None, n: int) -> None:
+    if min_size is not None and k * min_size > n:
+        raise InputError(
+            f"{n:,} nodes cannot fill {k} clusters of min_size={min_size:,}; at most {n // k:,} fits"
         )

@@ -61,7 +61,9 @@ def _pairs(option: str, pairs: Any, positions: dict[Any, int]) -> np.ndarray:
     return np.array(found, dtype=np.intp).reshape(-1, 2)
 
 
-def place(links: Links, costs: np.ndarray, groups: Groups, slack: float) -> tuple[np.ndarray, np.ndarray]:
+def place(
+    links: Links, costs: np.ndarray, groups: Groups, slack: float, min_size: int = 1
+) -> tuple[np.ndarray, np.ndarray]:
     """The labels of the linked nodes, and a (k, h) table of counts for the others that goes with them.
 
     One integer program obeys every link, then keeps the balance if it can, then follows the (n, k) costs.
@@ -92,7 +94,7 @@ def place(links: Links, costs: np.ndarray, groups: Groups, slack: float) -> tupl
             LinearConstraint(margins(k, b)[1] @ chosen, 1, 1),
             LinearConstraint(pairs @ chosen, ub=1),
             LinearConstraint(per_group @ free, preferred.sum(axis=0), preferred.sum(axis=0)),
-            LinearConstraint(sizes, lb=1),
+            LinearConstraint(sizes, lb=min_size),
             LinearConstraint(free - moved, ub=preferred.ravel()),
             LinearConstraint(free + moved, lb=preferred.ravel()),
             LinearConstraint(counts - low + excess, lb=-UNDER_ONE_MEMBER),
@@ -102,7 +104,10 @@ def place(links: Links, costs: np.ndarray, groups: Groups, slack: float) -> tupl
         options={"time_limit": SEARCH_SECONDS, "mip_rel_gap": 0.05},
     )
     if result.status == 2:
-        raise InputError(f"the links are infeasible: {k} cluster(s) cannot keep every cannot-link pair apart")
+        unmet = (
+            "keep every cannot-link pair apart" if min_size == 1 else f"obey them with min_size={min_size}"
+        )
+        raise InputError(f"the links are infeasible: {k} cluster(s) cannot {unmet}")
     if result.x is None:
         raise InputError(f"found no way to obey the links in {SEARCH_SECONDS} s; use fewer cannot-link pairs")
     labels = (chosen @ result.x).reshape(k, b).argmax(axis=0)[links.blocks]

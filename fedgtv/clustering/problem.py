@@ -109,3 +109,4 @@ class Solution:
     vectors: np.ndarray  # X, (n, k)
     converged: bool
     product: np.ndarray | None = None  # M X in double precision, where the solver has it already
+    iterations: int = 1

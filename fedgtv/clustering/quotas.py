@@ -51,6 +51,24 @@ def with_every_group(table: np.ndarray, slack: float) -> np.ndarray:
     return table
 
 
+def with_min_size(table: np.ndarray, min_size: int, pinned: np.ndarray) -> np.ndarray:
+    """Fill each small cluster from the largest, as far as `pinned` leaves members free to move."""
+    table = table.copy()
+    for cluster in np.flatnonzero(table.sum(axis=1) < min_size):
+        while (lacking := min_size - table[cluster].sum()) > 0:
+            free = np.maximum(table - pinned, 0)
+            spare = np.minimum(table.sum(axis=1) - min_size, free.sum(axis=1))
+            donor = spare.argmax()
+            if spare[donor] <= 0:
+                return table
+            # Rounding the running total gives whole members in the donor's own proportions.
+            running = np.cumsum(free[donor]) * min(lacking, spare[donor]) // free[donor].sum()
+            moved = np.diff(running, prepend=0)
+            table[donor] -= moved
+            table[cluster] += moved
+    return table
+
+
 def nearest_balanced(table: np.ndarray, slack: float, pinned: np.ndarray) -> np.ndarray:
     """The table within the bounds, with the same sums, that moves the fewest members.
 

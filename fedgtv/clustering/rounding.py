@@ -1,6 +1,7 @@
 """From the embedding to labels."""
 
 import warnings
+from dataclasses import dataclass, replace
 
 import numpy as np
 from sklearn.cluster import KMeans
@@ -12,7 +13,7 @@ from fedgtv.clustering.affinity import Affinity
 from fedgtv.clustering.groups import Groups
 from fedgtv.clustering.links import Links, place
 from fedgtv.clustering.metrics import Cut
-from fedgtv.clustering.quotas import is_balanced, nearest_balanced, with_every_group
+from fedgtv.clustering.quotas import is_balanced, nearest_balanced, with_every_group, with_min_size
 from fedgtv.errors import some
 
 KMEANS_STARTS = 10
@@ -22,19 +23,29 @@ INERTIAS = (0.0, 0.25, 0.5)  # from bold moves to careful ones
 WORTHWHILE_GAIN = 1e-3
 
 
-class Assigner:
-    """Turns (n, k) costs into labels that obey the links and the balance, with no cluster empty."""
+@dataclass(frozen=True)
+class Rules:
+    """What every clustering must obey."""
 
-    def __init__(
-        self, costs: np.ndarray, groups: Groups, slack: float, links: Links | None, rng: np.random.Generator
-    ) -> None:
-        self.groups, self.slack, self.rng, self.k = groups, slack, rng, costs.shape[1]
+    groups: Groups
+    slack: float
+    links: Links | None = None
+    min_size: int = 1
+
+
+class Assigner:
+    """Turns (n, k) costs into labels that obey the rules."""
+
+    def __init__(self, costs: np.ndarray, rules: Rules, rng: np.random.Generator) -> None:
+        self.rules, self.rng, self.k = rules, rng, costs.shape[1]
+        groups, slack, links = rules.groups, rules.slack, rules.links
         self.pins = np.full(len(costs), -1)
         self.pinned = np.zeros((self.k, len(groups.names)), dtype=np.intp)
         if links is None:
             table = with_every_group(groups.table(_fill_empty(costs.argmin(axis=1), self.k), self.k), slack)
+            table = with_min_size(table, rules.min_size, self.pinned)
         else:
-            self.pins[links.nodes], others = place(links, costs, groups, slack)
+            self.pins[links.nodes], others = place(links, costs, groups, slack, rules.min_size)
             np.add.at(self.pinned, (self.pins[links.nodes], groups.codes[links.nodes]), 1)
             table = self.pinned + others
         self.members = [np.flatnonzero((groups.codes == g) & (self.pins < 0)) for g in range(table.shape[1])]
@@ -48,31 +59,27 @@ class Assigner:
         return labels
 
     def reassign(self, costs: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        """New labels with the balanced counts nearest to what the costs prefer, or else the old counts."""
-        preferred = self.groups.table(np.where(self.pins < 0, costs.argmin(axis=1), self.pins), self.k)
-        table, old = nearest_balanced(preferred, self.slack, self.pinned), self.groups.table(labels, self.k)
+        """New labels with the allowed counts nearest to what the costs prefer, or else the old counts."""
+        groups, slack, min_size = self.rules.groups, self.rules.slack, self.rules.min_size
+        preferred = groups.table(np.where(self.pins < 0, costs.argmin(axis=1), self.pins), self.k)
+        if min_size > 1:
+            preferred = with_min_size(preferred, min_size, self.pinned)
+        table, old = nearest_balanced(preferred, slack, self.pinned), groups.table(labels, self.k)
         # Left alone, the cut would shrink a cluster until rounding to whole members excuses a missing group.
-        loses_a_group = self.slack < 1 and ((table == 0) & (old > 0)).any()
-        if loses_a_group or not table.any(axis=1).all() or not is_balanced(table, self.slack):
+        loses_a_group = slack < 1 and ((table == 0) & (old > 0)).any()
+        if loses_a_group or table.sum(axis=1).min() < min_size or not is_balanced(table, slack):
             table = old
         return self.fill(costs, table)
 
 
-def kmeans_labels(H: np.ndarray, groups: Groups, links: Links | None, rng: np.random.Generator) -> np.ndarray:
+def kmeans_labels(H: np.ndarray, rules: Rules, rng: np.random.Generator) -> np.ndarray:
     """The published pipeline: k-means on the rows of H, with no promise of balance."""
-    return Assigner(_kmeans_distances(H / np.abs(H).max(), rng), groups, 1.0, links, rng).first
+    return Assigner(_kmeans_distances(H / np.abs(H).max(), rng), replace(rules, slack=1.0), rng).first
 
 
-def balanced_labels(
-    H: np.ndarray,
-    affinity: Affinity,
-    groups: Groups,
-    slack: float,
-    links: Links | None,
-    rng: np.random.Generator,
-) -> np.ndarray:
+def balanced_labels(H: np.ndarray, affinity: Affinity, rules: Rules, rng: np.random.Generator) -> np.ndarray:
     """k-means on the unit rows of H, moved to balanced counts, then refined while the cut falls."""
-    assigner = Assigner(_kmeans_distances(normalize(H / np.abs(H).max()), rng), groups, slack, links, rng)
+    assigner = Assigner(_kmeans_distances(normalize(H / np.abs(H).max()), rng), rules, rng)
     best = Cut(affinity, assigner.first, assigner.k)
     inertias = list(INERTIAS)
     for _ in range(MAX_REFINEMENTS):

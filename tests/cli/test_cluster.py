@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 from fedgtv import InputError
 from fedgtv.cli.cluster import cluster
+from fedgtv.cli.output import write_table
 from fedgtv.clustering.generators import elliptical_points
 from fedgtv.errors import FedGTVWarning
 
@@ -113,3 +114,56 @@ def test_a_bad_cell_is_named(row, message):
 def test_bad_options_are_refused(line, message):
     with pytest.raises(InputError, match=message):
         invoke(line)
+
+
+def test_the_command_says_what_it_read():
+    said = invoke("edges.csv --node-table nodes.csv --group sex -k 2").stderr
+    assert "Read 12 nodes from nodes.csv: ids in 'node', 2 groups by 'Sex'." in said
+    assert (
+        "Read 12 nodes and 31 edges from edges.csv: an edge list, ends in columns 'source' and 'target'"
+        in said
+    )
+
+
+def test_row_numbers_are_no_feature_and_the_features_are_listed():
+    x = [10 * (at % 2) + at / 100 for at in range(60)]
+    pd.DataFrame({"rownames": range(1, 61), "x": x}).to_csv("t.csv", index=False)
+    with pytest.warns(FedGTVWarning) as caught:
+        result = invoke("t.csv --affinity nearest_neighbors -k 2")
+    assert "Left out 'rownames': it numbers the rows" in str(caught[0].message)
+    assert "numbered from 1, features 'x'." in result.stderr
+    assert pd.read_csv(StringIO(result.stdout))["cluster"].tolist() == [0, 1] * 30
+
+
+@pytest.mark.parametrize(
+    ("header", "delimiter", "options"),
+    [("id sex\n", " ", "--group sex"), ("", "\t", "--group 2 --no-header")],
+)
+def test_node_tables_with_spaces_or_without_a_header(header, delimiter, options):
+    Path("n.txt").write_text(header + "".join(f"{node}{delimiter}{'fm'[node % 2]}\n" for node in range(12)))
+    assert clusters(f"edges.csv --node-table n.txt -k 2 {options}").tolist() == [0] * 6 + [1] * 6
+
+
+@pytest.mark.parametrize("line", ["edges.csv --node-table t.txt", "t.txt --affinity rbf -k 2"])
+def test_a_first_row_is_never_swallowed_as_a_header(line):
+    Path("t.txt").write_text("".join(f"{node}\t{node % 3 - 0.5}\n" for node in range(12)))
+    with pytest.raises(InputError, match=r"line 1 .* looks like a row.*--no-header"):
+        invoke(line)
+
+
+def test_groups_come_from_a_graph_files_own_attributes():
+    nx.write_graphml(nx.karate_club_graph(), "karate.graphml")
+    result = invoke("karate.graphml --group club -k 2 --slack 0 --min-size 16")
+    assert "34 nodes and 78 edges" in result.stderr
+    found = pd.read_csv(StringIO(result.stdout))["cluster"]
+    clubs = [club for _, club in nx.karate_club_graph().nodes(data="club")]
+    assert pd.crosstab(found, clubs).to_numpy().min() >= 8
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_failed_write_is_one_line(monkeypatch):
+    with Path("/dev/full").open("w") as full:
+        monkeypatch.setattr("sys.stdout", full)
+        with pytest.raises(InputError, match="cannot write the output: No space left"):
+            write_table(pd.DataFrame({"prediction": [1.5]}), None)
+        assert full.closed

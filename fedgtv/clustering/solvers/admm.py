@@ -35,7 +35,8 @@ def solve(problem: FairProblem, k: int, settings: Settings, penalty: float = FIR
     V = np.linalg.qr(settings.rng.standard_normal((problem.n, k))).Q
     Y, U = np.zeros_like(V), np.zeros_like(V)
     primals: list[float] = []
-    for _ in range(settings.max_iter or DEFAULT_ITERATIONS):
+    most = settings.max_iter or DEFAULT_ITERATIONS
+    for done in range(most):
         V = minimize(
             _dual_objective,
             V.ravel(),
@@ -50,7 +51,7 @@ def solve(problem: FairProblem, k: int, settings: Settings, penalty: float = FIR
         U += penalty * (SX - Y)
         primal, dual = float(np.linalg.norm(SX - Y)), penalty * np.linalg.norm(Y - old_Y)
         if max(primal, dual) <= tol * np.sqrt(k):
-            return Solution(X, converged=True)
+            return Solution(X, converged=True, iterations=done + 1)
         primals.append(primal)
         if primal > IMBALANCE * dual and penalty < LARGEST_PENALTY:
             penalty = min(2 * penalty, LARGEST_PENALTY)
@@ -62,7 +63,7 @@ def solve(problem: FairProblem, k: int, settings: Settings, penalty: float = FIR
             # A larger shift brings the two closer.
             shift, penalty = 2 * shift + 0.5, LARGEST_PENALTY
             primals.clear()
-    return Solution(X, converged=False)
+    return Solution(X, converged=False, iterations=most)
 
 
 def _smallest_shift(M: Any, rng: np.random.Generator) -> float:

@@ -21,11 +21,15 @@ def solve(problem: FairProblem, k: int, settings: Settings) -> Solution:
     multiply = vector_product(problem)
     values, X = lowest_pairs(multiply, problem.Q, k, settings)
     # One Krylov sequence can miss copies of a repeated eigenvalue, so look for a better vector beside X.
+    searches = 1
     while True:
+        searches += 1
         (value,), missed = lowest_pairs(multiply, np.hstack([problem.Q, X]), 1, settings)
         worst = np.argmax(values)
         if value >= values[worst] - max(SAME_EIGENVALUE, settings.tol or 0):
-            return Solution(np.linalg.qr(problem.project(X[:, np.argsort(values)])).Q, converged=True)
+            return Solution(
+                np.linalg.qr(problem.project(X[:, np.argsort(values)])).Q, converged=True, iterations=searches
+            )
         values[worst], X[:, worst] = value, missed[:, 0]
 
 

@@ -31,12 +31,13 @@ def solve(problem: FairProblem, k: int, settings: Settings) -> Solution:
             return Solution(problem.trivial[:, None], converged=True)
         if 2 * width >= problem.dimension:  # the block would be most of the space
             return dense.solve(problem, k, settings)
-        ritz = _iterate(products, k - 1, width, settings)
+        ritz, passes = _iterate(products, k - 1, width, settings)
     rows = slice(None) if order is None else np.argsort(order)
     return Solution(
         np.column_stack([problem.trivial, ritz.vectors[rows]]),
         converged=bool(ritz.excess(k - 1, settings.tol or DEFAULT_TOL).max() <= 1),
         product=np.column_stack([problem.trivial, ritz.product[rows]]),
+        iterations=passes,
     )
 
 
@@ -48,7 +49,7 @@ def _cache_friendly_order(problem: FairProblem) -> np.ndarray | None:
     return None
 
 
-def _iterate(products: Products, wanted: int, width: int, settings: Settings) -> Ritz:
+def _iterate(products: Products, wanted: int, width: int, settings: Settings) -> tuple[Ritz, int]:
     """The first eigenvector is known, so find `wanted` more, orthogonal to it and to Q."""
     problem, rng, tol = products.problem, settings.rng, settings.tol or DEFAULT_TOL
     excluded = np.column_stack([problem.Q, problem.trivial])
@@ -61,6 +62,6 @@ def _iterate(products: Products, wanted: int, width: int, settings: Settings) ->
             guess.complete
             and (ritz := confirm(products, excluded, start, wanted)).excess(wanted, tol).max() <= 1
         ):
-            return ritz
+            return ritz, 1
     passes = settings.max_iter or DEFAULT_PASSES
     return chebyshev.refine(products, excluded, start, wanted, lowest, tol, passes)

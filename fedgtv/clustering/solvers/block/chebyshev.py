@@ -25,14 +25,17 @@ def refine(
     lowest: float,
     tol: float,
     passes: int,
-) -> Ritz:
-    """Filter `start` until its `wanted` leading vectors converge. `lowest` is below the spectrum."""
+) -> tuple[Ritz, int]:
+    """Filter `start` until its `wanted` leading vectors converge, and count the passes.
+
+    `lowest` is below the spectrum.
+    """
     ritz = rayleigh_ritz(products, excluded, start.astype(np.float32, copy=False))
     for done in range(passes):
         excess = ritz.excess(wanted, tol)
         if excess.max() <= 1:
             if (checked := confirm(products, excluded, ritz.vectors, wanted)).excess(wanted, tol).max() <= 1:
-                return checked
+                return checked, max(1, done)
             ritz = rayleigh_ritz(products, excluded, ritz.vectors.astype(np.float64))
             excess = ritz.excess(wanted, tol)
         dtype = ritz.vectors.dtype.type
@@ -49,7 +52,7 @@ def refine(
         filtered = products.by_columns(work, ritz.vectors[:, resting:].astype(dtype, copy=False))
         filtered /= np.abs(filtered).max()
         ritz = rayleigh_ritz(products, excluded, np.hstack([ritz.vectors[:, :resting], filtered]))
-    return confirm(products, excluded, ritz.vectors, wanted)
+    return confirm(products, excluded, ritz.vectors, wanted), passes
 
 
 def _plan(

@@ -101,7 +101,9 @@ class Products:
 
 def _count_weights(problem: FairProblem) -> int:
     W = problem.weights
-    return 2 * W.membership.nnz if isinstance(W, LandmarkKernel) else W.size
+    if isinstance(W, LandmarkKernel):
+        return 2 * W.membership.nnz + (W.kernel.nnz if sparse.issparse(W.kernel) else 0)
+    return W.size
 
 
 def _tiled(rows: np.ndarray, X: np.ndarray) -> np.ndarray:

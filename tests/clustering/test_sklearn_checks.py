@@ -1,0 +1,33 @@
+import pickle
+
+import pandas as pd
+import pytest
+from sklearn.base import clone
+from sklearn.utils.estimator_checks import check_estimator
+
+from fedgtv import FairSpectralClustering
+
+SQUARE_INPUT = {
+    "check_clustering": "it passes feature rows even to an estimator that takes a square affinity"
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("affinity", "exceptions"), [("precomputed", SQUARE_INPUT), ("rbf", {}), ("nearest_neighbors", {})]
+)
+def test_scikit_learns_own_checks(affinity, exceptions):
+    results = check_estimator(FairSpectralClustering(affinity=affinity), expected_failed_checks=exceptions)
+    assert sum(result["status"] == "passed" for result in results) > 40
+
+
+def test_a_data_frame_leaves_its_column_names():
+    frame = pd.DataFrame({"age": [1, 2, 8, 9], "pay": [1, 1, 5, 5]})
+    model = FairSpectralClustering(2, affinity="rbf").fit_quietly(frame, None)
+    assert (model.feature_names_in_.tolist(), model.n_features_in_) == (["age", "pay"], 2)
+
+
+def test_an_estimator_pickled_without_min_size_still_clones():
+    old = FairSpectralClustering(3)
+    del old.min_size
+    assert clone(pickle.loads(pickle.dumps(old))).get_params() == FairSpectralClustering(3).get_params()
