@@ -3,7 +3,13 @@ from .base import Method as Method
 from .base import round_budget as round_budget
 from .cfl import CFL as CFL
 from .ditto import Ditto as Ditto
+from .fedamp import FedAMP as FedAMP
 from .fedavg import FedAvg as FedAvg
+from .fedavg_ft import FineTunedFedAvg as FineTunedFedAvg
+from .fedem import FedEM as FedEM
+from .fedper import FedPer as FedPer
+from .fedprox import FedProx as FedProx
+from .fedrep import FedRep as FedRep
 from .global_model import Global as Global
 from .gtvmin.graph_learner import GraphLearner as GraphLearner
 from .gtvmin.method import GTVMin as GTVMin
@@ -25,4 +31,5 @@ from .interface import Sum as Sum
 from .interface import Total as Total
 from .local import Local as Local
 from .oracle import Oracle as Oracle
+from .pfedme import PFedMe as PFedMe
 from .pooling import pool as pool

@@ -15,12 +15,15 @@ from fedgtv.evaluation.limits import limits_of
 from fedgtv.evaluation.tuning import Candidates
 from fedgtv.federation.clients import Clients
 from fedgtv.federation.handles import Models
-from fedgtv.methods.base import Fit
+from fedgtv.methods.base import Fit, round_budget
+from fedgtv.methods.local_steps import Steps, step_candidates, step_objection
 from fedgtv.methods.pooling import label_means, pool
 from fedgtv.methods.training import Pooling, cluster_counts, local_fits, together, typical_curvature
+from fedgtv.support import checks
 
 MOST_CLIENTS = 5000  # it compares all pairs
 LINKAGES = ("single", "average", "complete")
+PAPERS_SETTINGS = ("eps1", "eps2", "gamma_max", "passes", "learning_rate")
 Level = dict[str, Any]
 """The "labels" after some splits, a "table" with the model of each, and the clients' "models"."""
 
@@ -35,22 +38,51 @@ class CFL(Pooling):
         Validation picks their number, which the paper leaves to thresholds on the updates' norms.
     rounds : int, optional
         Rounds of the clusters' final models.
+    paper : bool, default=False
+        The paper's form: federated averaging in each cluster, which splits by the next three settings.
+    eps1, eps2 : float
+        A cluster may split when its mean update is shorter than `eps1`, and a client's longer than `eps2`.
+    gamma_max : float, default=0
+        It does if ``sqrt((1 - c) / 2)`` is above this, where c is the largest cosine across the best cut.
+    passes, learning_rate : optional
+        The local steps of the paper's form.
     ridge : float, optional
     """
 
     clusters: int | None = None
+    paper: bool = False
+    eps1: float | None = None
+    eps2: float | None = None
+    gamma_max: float | None = None
+    passes: int | None = None
+    learning_rate: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("eps1", "eps2", "gamma_max"):
+            if getattr(self, name) is not None:
+                checks.number(name, getattr(self, name))
 
     def objection(self, clients: Clients) -> str | None:
         if clients.n_clients > MOST_CLIENTS:
             return (
                 f"compares all pairs, so it takes at most {MOST_CLIENTS:,} clients, not {clients.n_clients:,}"
             )
-        return super().objection(clients)
+        if not self.paper:
+            given = [name for name in PAPERS_SETTINGS if getattr(self, name) is not None]
+            return f"takes {given[0]} only with paper=True" if given else super().objection(clients)
+        if self.eps1 is None or self.eps2 is None or self.clusters:
+            return "needs the thresholds eps1 and eps2, in place of clusters, in the paper's form"
+        return super().objection(clients) or step_objection(clients, self.learning_rate)
 
     def candidates(self, clients: Clients) -> dict[str, Candidates]:
+        if self.paper:
+            return step_candidates(clients, self.learning_rate) | super().candidates(clients)
         return {"clusters": cluster_counts(clients)} | super().candidates(clients)
 
     def fit(self, clients: Clients) -> Fit:
+        if self.paper:
+            return self._fit_as_in_paper(clients)
         search = clients.unobserved()  # another ridge keeps the clusters
         first = level = search.once(
             "1 cluster", lambda view: _settled(view, view.new_models(), together(view), None)
@@ -63,6 +95,36 @@ class CFL(Pooling):
         models = clients.copy(level["models"])
         self.pool(clients, models, labels, table)
         return Fit(models, labels)
+
+    def _fit_as_in_paper(self, clients: Clients) -> Fit:
+        """An absent client counts towards a split with its last update."""
+        models, steps = clients.new_models(), Steps(self.passes or 1, self.learning_rate, send="each")
+        W = np.tile(clients.learner.initial(), (clients.n_clients, 1))
+        state = {"W": W, "updates": np.zeros_like(W), "labels": together(clients)}
+        for _ in clients.rounds(self.rounds or round_budget(clients), models, state):
+            reply, W, updates, labels = (
+                clients.run(steps, models),
+                state["W"],
+                state["updates"],
+                state["labels"],
+            )
+            updates[reply.heard] = (reply["parameters"] - W)[reply.heard]
+            for members in [np.flatnonzero(labels == label) for label in range(labels.max() + 1)]:
+                if (weights := (clients.counts * reply.heard)[members]).any():
+                    mean = np.average(updates[members], 0, weights)
+                    W[members] += mean
+                    known = members[updates[members].any(axis=1)]
+                    labels[known[self._leaving(mean, updates[known])]] = labels.max() + 1
+            clients.assign(models, W)
+        return Fit(models, state["labels"])
+
+    def _leaving(self, mean: Array, updates: Array) -> list[int]:
+        """One side of the cut whose largest cosine across is least, if the thresholds allow a split."""
+        lengths = np.linalg.norm(updates, axis=1)
+        if len(updates) < 2 or np.linalg.norm(mean) >= self.eps1 or lengths.max() <= self.eps2:
+            return []
+        root = to_tree(linkage(squareform(cosine_distances(updates), checks=False), "single"))
+        return root.right.pre_order() if np.sqrt(root.dist / 2) > (self.gamma_max or 0) else []
 
 
 def _settled(clients: Clients, models: Models, labels: Array, start: Array | None) -> Level:

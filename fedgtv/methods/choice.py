@@ -7,6 +7,8 @@ from typing import Any
 
 from fedgtv.config.options import Options, is_word
 from fedgtv.errors import InputError
+from fedgtv.evaluation import score_rows  # noqa: F401  (a node must know this operation too)
+from fedgtv.evaluation.metrics import choose_metrics
 from fedgtv.federation.clients import Clients
 from fedgtv.methods.base import Method
 from fedgtv.support import plugins
@@ -17,6 +19,13 @@ METHODS = {
     "local": "fedgtv.methods.local:Local",
     "global": "fedgtv.methods.global_model:Global",
     "fedavg": "fedgtv.methods.fedavg:FedAvg",
+    "fedavg_ft": "fedgtv.methods.fedavg_ft:FineTunedFedAvg",
+    "fedprox": "fedgtv.methods.fedprox:FedProx",
+    "fedper": "fedgtv.methods.fedper:FedPer",
+    "fedrep": "fedgtv.methods.fedrep:FedRep",
+    "pfedme": "fedgtv.methods.pfedme:PFedMe",
+    "fedamp": "fedgtv.methods.fedamp:FedAMP",
+    "fedem": "fedgtv.methods.fedem:FedEM",
     "ditto": "fedgtv.methods.ditto:Ditto",
     "ifca": "fedgtv.methods.ifca:IFCA",
     "cfl": "fedgtv.methods.cfl:CFL",
@@ -76,6 +85,7 @@ def named_methods(options: Options, parametric: bool = True) -> dict[str, Method
 def choose_methods(clients: Clients) -> dict[str, Method]:
     """The run's methods, checked before any training."""
     options = clients.plan.options
+    choose_metrics(options.metrics, clients.schema.task)
     named = named_methods(options, clients.learner.parametric)
     for place, (name, method) in enumerate(named.items()):
         own = method.objection(clients) if hasattr(method, "objection") else None

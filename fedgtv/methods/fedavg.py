@@ -8,6 +8,7 @@ from fedgtv.evaluation.tuning import Candidates
 from fedgtv.federation.clients import Clients
 from fedgtv.federation.operations import LocalTraining
 from fedgtv.methods.base import Fit, round_budget
+from fedgtv.methods.local_steps import Steps, step_candidates, step_objection
 from fedgtv.methods.training import Baseline, stops, typical_curvature
 from fedgtv.support import checks
 
@@ -26,6 +27,10 @@ class FedAvg(Baseline):
     rounds : int, optional
     passes : int, optional
         Local passes in each round.
+    paper : bool, default=False
+        Take the paper's plain gradient steps on a model that is not a network, as a network always does.
+    learning_rate : float, optional
+        The size of those steps. Giving it implies `paper`.
     first_step : float, optional
         For a convex model: the first of its shrinking implicit steps, over the losses' typical curvature.
     strength : float, optional
@@ -34,6 +39,8 @@ class FedAvg(Baseline):
     """
 
     passes: int | None = None
+    paper: bool = False
+    learning_rate: float | None = None
     first_step: float | None = None
     strength: float | None = None
 
@@ -42,14 +49,22 @@ class FedAvg(Baseline):
         if self.first_step is not None:
             checks.number("first_step", self.first_step, positive=True)
 
+    @property
+    def _plain(self) -> bool:
+        return self.paper or self.learning_rate is not None
+
     def objection(self, clients: Clients) -> str | None:
+        if self.first_step is not None and self._plain:
+            return "takes learning_rate in place of first_step in the paper's form"
         if self.first_step is not None and not clients.learner.convex:
             return "takes first_step only with a convex model; set the model's learning_rate"
         if self.strength is not None and clients.learner.parametric:
             return "takes strength only with an estimator; fedprox adds such a pull for other models"
-        return None
+        return step_objection(clients, self.learning_rate) if self._plain else None
 
     def candidates(self, clients: Clients) -> dict[str, Candidates]:
+        if self._plain:
+            return step_candidates(clients, self.learning_rate) | super().candidates(clients)
         if clients.learner.convex:
             return {"first_step": FIRST_STEP} | super().candidates(clients)
         if clients.learner.parametric:
@@ -58,9 +73,12 @@ class FedAvg(Baseline):
         return {"strength": Candidates((0.0, 0.3, 3.0, 30.0), 3.0, patience=1), "rounds": stops(clients)}
 
     def fit(self, clients: Clients) -> Fit:
-        if clients.learner.convex:
+        if clients.learner.convex and not self._plain:
             return self._fit_convex(clients)
-        models, training = clients.new_models(), LocalTraining(self.passes or 1, self.strength or 0.0)
+        models, training = (
+            clients.new_models(),
+            Steps(self.passes or 1, self.learning_rate, self.strength or 0.0),
+        )
         for _ in clients.rounds(self.rounds or round_budget(clients), models, {}):
             clients.assign(models, clients.run(training, models)["parameters"])
         return Fit(models)

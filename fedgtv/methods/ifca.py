@@ -9,9 +9,12 @@ from fedgtv.arrays import Array
 from fedgtv.evaluation.tuning import Candidates
 from fedgtv.federation.clients import Clients
 from fedgtv.federation.handles import Models
-from fedgtv.federation.operation import PerClient
+from fedgtv.federation.local import LocalClients, LocalModels
+from fedgtv.federation.operation import Operation, PerClient
 from fedgtv.federation.operations import LocalTraining
-from fedgtv.methods.base import Fit
+from fedgtv.federation.replies import Each, Mean, Reduction
+from fedgtv.methods.base import Fit, round_budget
+from fedgtv.methods.local_steps import pass_numbers, random_starts, step_candidates, step_objection, train
 from fedgtv.methods.pooling import pool
 from fedgtv.methods.training import Pooling, cluster_counts, local_fits, together, typical_curvature
 
@@ -35,27 +38,67 @@ class IFCA(Pooling):
         The paper's k. By default the run's `n_clusters` if that is a number, and tuned otherwise.
     rounds : int, optional
         Rounds of the clusters' final models.
+    paper : bool, default=False
+        The paper's form: one random start, and in each round a choice, local steps and averaging. With
+        ``passes=1`` that is its gradient averaging.
+    passes, learning_rate : optional
+        The local steps of the paper's form.
     ridge : float, optional
     """
 
     clusters: int | None = None
+    paper: bool = False
+    passes: int | None = None
+    learning_rate: float | None = None
 
     def objection(self, clients: Clients) -> str | None:
         if (self.clusters or 1) > clients.n_clients:
             return f"cannot form {self.clusters} clusters of {clients.n_clients} clients"
-        return super().objection(clients)
+        if not self.paper and (self.passes or self.learning_rate):
+            return "takes passes and learning_rate only with paper=True"
+        return super().objection(clients) or (
+            step_objection(clients, self.learning_rate) if self.paper else None
+        )
 
     def candidates(self, clients: Clients) -> dict[str, Candidates]:
         told = clients.plan.n_clusters
         counts = Candidates([told], told) if isinstance(told, int) else cluster_counts(clients)
-        return {"clusters": counts} | super().candidates(clients)
+        steps = step_candidates(clients, self.learning_rate) if self.paper else {}
+        return {"clusters": counts} | steps | super().candidates(clients)
 
     def fit(self, clients: Clients) -> Fit:
+        if self.paper:
+            return self._fit_as_in_paper(clients)
         count = self.clusters or 1  # another ridge keeps the clusters
         found = clients.unobserved().once(f"{count} clusters", lambda view: _best_attempt(view, count))
         models = clients.copy(found["models"])
         self.pool(clients, models, found["labels"], found["table"])
         return Fit(models, found["labels"])
+
+    def _fit_as_in_paper(self, clients: Clients) -> Fit:
+        models = clients.new_models()
+        state = {"table": random_starts(clients, self.clusters or 1), "labels": together(clients)}
+        for _ in clients.rounds(self.rounds or round_budget(clients), models, state):
+            reply = clients.run(ChooseAndTrain(state["table"], self.passes or 1, self.learning_rate), models)
+            state["table"] = np.where(np.isnan(reply["table"]), state["table"], reply["table"])
+            state["labels"] = np.where(reply.heard, reply["labels"], state["labels"])
+            clients.assign(models, state["table"], state["labels"])
+        return Fit(models, np.unique(state["labels"], return_inverse=True)[1])
+
+
+@dataclass(frozen=True)
+class ChooseAndTrain(Operation):
+    table: Array
+    passes: int
+    learning_rate: float | None
+
+    def run(self, node: LocalClients, models: LocalModels) -> dict[str, Reduction]:
+        count = len(self.table)
+        losses = node.losses.candidate_losses(self.table, np.tile(np.arange(count), (len(node.counts), 1)))
+        labels = losses.argmin(axis=1)
+        W = self.table[labels]
+        W = train(node.losses, W, pass_numbers(node, self.passes), self.learning_rate, W, 0)
+        return {"table": Mean(W, node.counts > 0, labels, count), "labels": Each(labels)}
 
 
 def _best_attempt(clients: Clients, count: int) -> Attempt:

@@ -38,6 +38,9 @@ class Baseline(Method):
         for name in ("ridge", "strength"):
             if getattr(self, name, None) is not None:
                 checks.number(name, getattr(self, name))
+        if (rate := getattr(self, "learning_rate", None)) is not None:
+            checks.number("learning_rate", rate, positive=True)
+        checks.flag("paper", getattr(self, "paper", False))
 
     def candidates(self, clients: Clients) -> dict[str, Candidates]:
         learner = clients.learner
@@ -56,7 +59,7 @@ class Pooling(Baseline):
             return None
         return (
             "fits one model to several clients' rows, which a scikit-learn estimator cannot do without "
-            "moving them; choose from local, fedavg, ditto"
+            "moving them; choose from local, fedavg, fedavg_ft, ditto"
         )
 
     def pool(self, clients: Clients, models: Models, labels: Array, start: Array | None = None) -> Array:

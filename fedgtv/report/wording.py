@@ -13,6 +13,13 @@ METHODS = {
     "ditto": ("Ditto", "a model per client, pulled towards the global one"),
     "cfl": ("CFL", "clients are split where their updates disagree"),
     "oracle": ("Oracle", "is told the true clusters, so it is a yardstick and no rival"),
+    "fedavg_ft": ("FedAvg-FT", "FedAvg, and then each client trains a little further"),
+    "fedprox": ("FedProx", "FedAvg with a pull towards the shared model"),
+    "fedper": ("FedPer", "a shared body under a personal head"),
+    "fedrep": ("FedRep", "a shared body under a personal head, trained in turns"),
+    "pfedme": ("pFedMe", "a model per client, learned together with the centre that pulls it"),
+    "fedamp": ("FedAMP", "a model per client, pulled towards similar models"),
+    "fedem": ("FedEM", "each client mixes a few shared models"),
 }
 
 
