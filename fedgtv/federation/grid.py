@@ -1,4 +1,4 @@
-"""A Flower `Grid` inside the caller's process. No other module touches Flower's private names."""
+"""A Flower `Grid` inside the caller's process. Only it and `messages` touch Flower's private names."""
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import count

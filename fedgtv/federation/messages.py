@@ -1,31 +1,91 @@
-"""Payloads as Flower records: JSON and raw array bytes, never a pickle."""
+"""Payloads as Flower records: plain values as JSON in a `ConfigRecord`, arrays in an `ArrayRecord`.
 
+Flower sends the arrays in chunks, and mods can read and replace them. Nothing is ever pickled.
+"""
+
+from functools import lru_cache
+from io import BytesIO
+from tokenize import TokenError
 from typing import Any
 
-from flwr.app import ConfigRecord, RecordDict
+import numpy as np
+from flwr.app import Array as FlowerArray
+from flwr.app import ArrayRecord, ConfigRecord, RecordDict
+from flwr.common.constant import SType
+from numpy.lib import format as npy
 
+from fedgtv.arrays import Array
 from fedgtv.support import packing
 
 Payload = dict[str, Any]
-RECORD = "fedgtv"
+RECORD, ARRAYS = "fedgtv", "fedgtv.arrays"
 BEFORE, AFTER = "$before", "$after"  # further operations that ride with a request, to save round trips
 MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 """What reading a payload raises if it is not what it should be."""
+_EMPTY: dict[type, dict[str, Any]] = {kind: vars(kind()) for kind in (ArrayRecord, ConfigRecord, RecordDict)}
 
 
 def pack(payload: Payload) -> RecordDict:
+    """The records always have the same two names, so that packing a node's state replaces the last one."""
     text, arrays = packing.split(payload)
-    return RecordDict(
-        {RECORD: ConfigRecord({"parts": [text.encode(), *(array.tobytes() for array in arrays)]})}
-    )
+    entries = {str(position): _to_flower(array) for position, array in enumerate(arrays)}
+    records = {RECORD: _record(ConfigRecord, {"json": text}), ARRAYS: _record(ArrayRecord, entries)}
+    return _record(RecordDict, records)
 
 
 def unpack(content: RecordDict, writable: bool = False) -> Payload:
-    record: Any = content[RECORD]
-    text, *buffers = record["parts"]
-    return packing.join(text.decode(), list(map(bytearray, buffers)) if writable else buffers)
+    """Unless `writable`, the arrays are read-only views of the records."""
+    records: Any = content
+    record = records[ARRAYS]
+    arrays = [_from_flower(record[str(position)]) for position in range(len(record))]
+    return packing.join(records[RECORD]["json"], [array.copy() for array in arrays] if writable else arrays)
 
 
 def size(content: RecordDict) -> int:
-    record: Any = content[RECORD]
-    return sum(map(len, record["parts"]))
+    """The bytes of the JSON and of the arrays."""
+    records: Any = content
+    return len(records[RECORD]["json"]) + sum(len(array.data) for array in records[ARRAYS].values())
+
+
+# Flower's constructors check every entry, and write and parse an .npy header for every array. That would
+# double the cost of a round in one process. These build equal objects, as a test verifies.
+
+
+def _record(kind: type, entries: dict[str, Any]) -> Any:
+    made: Any = object.__new__(kind)
+    vars(made).update(_EMPTY[kind], _data=entries)
+    return made
+
+
+def _to_flower(array: Array) -> FlowerArray:
+    name, header = _header(array.dtype, array.shape)
+    made = object.__new__(FlowerArray)
+    data = b"".join((header, np.ascontiguousarray(array)))  # type: ignore[arg-type]
+    vars(made).update(dtype=name, shape=array.shape, stype=SType.NUMPY, data=data)
+    return made
+
+
+def _from_flower(array: FlowerArray) -> Array:
+    start = 10 + int.from_bytes(array.data[8:10], "little")
+    shape, fortran_order, dtype = _parsed_header(array.data[:start])
+    return np.frombuffer(array.data, dtype, offset=start).reshape(shape, order="F" if fortran_order else "C")
+
+
+@lru_cache(maxsize=4096)
+def _header(dtype: np.dtype, shape: tuple[int, ...]) -> tuple[str, bytes]:
+    file = BytesIO()
+    npy.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
+    return str(dtype), file.getvalue()
+
+
+@lru_cache(maxsize=4096)
+def _parsed_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+    file = BytesIO(header)
+    try:
+        npy.read_magic(file)
+        shape, fortran_order, dtype = npy.read_array_header_1_0(file)
+    except (SyntaxError, TokenError) as error:
+        raise ValueError("an array's header is malformed") from error
+    if dtype.kind not in packing.KINDS:
+        raise TypeError(f"cannot unpack an array of {dtype}")
+    return shape, fortran_order, dtype

@@ -13,27 +13,33 @@ KINDS = "biuf"  # booleans, integers and floats
 
 
 def split(tree: Any) -> tuple[str, list[Array]]:
+    """An array that the tree holds in several places is listed once."""
     arrays: list[Array] = []
+    positions: dict[int, int] = {}
 
     def set_aside(value: Any) -> Any:
+        if isinstance(value, np.ndarray) and value.dtype.kind in KINDS:
+            if positions.setdefault(id(value), len(arrays)) == len(arrays):
+                arrays.append(value)
+            return {"$array": positions[id(value)], "shape": value.shape}
         if isinstance(value, np.generic):
             return value.item()
         if isinstance(value, sparse.csr_array):
             return {"$csr": [value.data, value.indices, value.indptr], "shape": value.shape}
-        if not isinstance(value, np.ndarray) or value.dtype.kind not in KINDS:
-            raise TypeError(f"cannot pack a {type(value).__name__}")
-        arrays.append(value)
-        return {"$array": len(arrays) - 1, "dtype": value.dtype.str, "shape": value.shape}
+        raise TypeError(f"cannot pack a {type(value).__name__}")
 
     return json.dumps(tree, default=set_aside), arrays
 
 
-def join(text: str, buffers: Sequence[Any]) -> Any:
-    """The inverse of `split`, from each array's raw bytes. Arrays made from `bytes` are read-only."""
+def join(text: str, arrays: Sequence[Array]) -> Any:
+    """The inverse of `split`. The arrays may have been flattened."""
 
     def put_back(node: dict[str, Any]) -> Any:
+        if not isinstance(shape := node.get("shape"), list):  # a user's category may be called "$array"
+            return node
         if "$array" in node:
-            return np.frombuffer(buffers[node["$array"]], node["dtype"]).reshape(node["shape"])
-        return sparse.csr_array(tuple(node["$csr"]), tuple(node["shape"])) if "$csr" in node else node
+            array = arrays[node["$array"]]
+            return array if list(array.shape) == shape else array.reshape(shape)
+        return sparse.csr_array(tuple(node["$csr"]), tuple(shape)) if "$csr" in node else node
 
     return json.loads(text, object_hook=put_back)

@@ -1,12 +1,13 @@
 """Replies that are late, shuffled, missing or unsound."""
 
+import io
 import pickle
 import random
 
 import networkx as nx
 import numpy as np
 import pytest
-from flwr.app import ConfigRecord, Error, Message, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, RecordDict
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.linear_model import Ridge
@@ -40,12 +41,25 @@ def tamper(monkeypatch, spoil, when):
     return requests
 
 
+def name_of(request):
+    return request.get("kind", request["operation"]).split(":")[-1]
+
+
 def third_round(request):
     return request.get("order", {}).get("round") == 3
 
 
-def raw(*parts):
-    return RecordDict({messages.RECORD: ConfigRecord({"parts": list(parts)})})
+def raw(text, *arrays):
+    """`arrays` are the bytes of .npy files."""
+    record = ArrayRecord(
+        {str(at): Array("float64", (1, 4), "numpy.ndarray", data) for at, data in enumerate(arrays)}
+    )
+    return RecordDict({messages.RECORD: ConfigRecord({"json": text}), messages.ARRAYS: record})
+
+
+def npy(array):
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
 
 
 def optimum_without_the_victim():
@@ -68,16 +82,18 @@ class Bomb:
         return pytest.fail, ("a reply was unpickled",)
 
 
+SEND = '{"send": {"$array": 0, "shape": [1, 4]}}'
 FAULTS = {
     "silence": (lambda reply: None, "no reply within 0.05 seconds"),
     "error": (lambda reply: Error(5, "Node unavailable."), "Node unavailable"),
     "empty": (lambda reply: RecordDict(), "malformed"),
     "not json": (lambda reply: raw(b"\xff{"), "malformed"),
-    "a list": (lambda reply: raw(b"[]"), "malformed"),
-    "deep": (lambda reply: raw(b"[" * 100_000), "malformed"),
+    "a list": (lambda reply: raw("[]"), "malformed"),
+    "deep": (lambda reply: raw("[" * 100_000), "malformed"),
     "pickle": (lambda reply: raw(pickle.dumps(Bomb())), "malformed"),
-    "objects": (lambda reply: raw(b'{"send":{"$array":0,"dtype":"O","shape":[1]}}', bytes(8)), "malformed"),
-    "short": (lambda reply: raw(b'{"send":{"$array":0,"dtype":"<f8","shape":[1,4]}}', bytes(8)), "malformed"),
+    "objects": (lambda reply: raw(SEND, npy(np.array([Bomb()] * 4))), "malformed"),
+    "short": (lambda reply: raw(SEND, npy(np.zeros((1, 4)))[:-8]), "malformed"),
+    "header": (lambda reply: raw(SEND, npy(np.zeros((1, 4))).replace(b"}", b"(")), "malformed"),
     "text": (lambda reply: reply | {"send": "weights"}, "no proper 'send'"),
     "flat": (lambda reply: reply | {"send": reply["send"].ravel()}, "no proper 'send'"),
     "narrow": (lambda reply: reply | {"send": reply["send"][:, :1]}, r"shape \(1, 1\) in place of \(1, 4\)"),
@@ -110,20 +126,20 @@ def test_a_node_may_die_in_any_operation_of_a_full_run(monkeypatch):
     with monkeypatch.context() as patch:
         requests = tamper(patch, None, lambda request: False)
         fedgtv.simulate(DATA, **options)
-    operations = {request["operation"] for request in requests}
-    assert {"represent", "score_candidates", "pooled_sums", "evaluate"} <= operations
+    operations = set(map(name_of, requests))
+    assert {"Represent", "CandidateLosses", "PooledSums", "Evaluate", "fetch"} <= operations
     for operation in sorted(operations):
         with monkeypatch.context() as patch:
-            tamper(patch, lambda reply: None, lambda request, name=operation: request["operation"] == name)
+            tamper(patch, lambda reply: None, lambda request, name=operation: name_of(request) == name)
             run = fedgtv.simulate(DATA, **options)
         assert run.summary["lost_clients"] == ["4"], operation
         assert np.isfinite(run.parameters).all(), operation
         assert np.isfinite(run.summary["methods"]["gtvmin"]["score"]), operation
 
 
-@pytest.mark.parametrize("reply", [{}, {"exported": []}, {"exported": ["text"]}])
-def test_an_unsound_estimator_loses_only_its_own_client(monkeypatch, reply):
-    tamper(monkeypatch, lambda _: reply, lambda request: request["operation"] == "export")
+@pytest.mark.parametrize("exported", [None, [], ["text"]])
+def test_an_unsound_estimator_loses_only_its_own_client(monkeypatch, exported):
+    tamper(monkeypatch, lambda reply: reply | {"exported": exported}, lambda request: request.get("whole"))
     with pytest.warns(fedgtv.FedGTVWarning, match="malformed"):
         run = fedgtv.simulate(DATA, model=fedgtv.models.Sklearn(Ridge(), shared=10), max_rounds=2, **OPTIONS)
     assert np.isfinite(run.predict(0, np.ones((1, 3)))).all()
