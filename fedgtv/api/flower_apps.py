@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, partial
@@ -27,13 +28,40 @@ from fedgtv.methods.choice import named_methods
 LOG_SECONDS = 5  # the least time between two lines of the log, within a phase
 
 
-def client_app_in(folder: Path) -> Any:
-    """The `ClientApp` of the Flower app in `folder`, where a relative `scenario` of the run config starts."""
-    return make_client_app(partial(_load_node, folder))
+def client_app_in(folder: Path, mods: Sequence[Any] = ()) -> Any:
+    """The `ClientApp` of a Flower app.
+
+    Parameters
+    ----------
+    folder : Path
+        The app's folder, where a relative `scenario` of the run config starts.
+    mods : list of Flower mods, optional
+        They wrap every message, the first one outermost, and find its arrays in an `ArrayRecord`.
+
+    Returns
+    -------
+    flwr.clientapp.ClientApp
+
+    Examples
+    --------
+    >>> from flwr.clientapp.mod import message_size_mod
+    >>> client = client_app_in(Path("my-app"), mods=[message_size_mod])
+    """
+    return make_client_app(partial(_load_node, folder), mods)
 
 
 def server_app_in(folder: Path) -> Any:
-    """The `ServerApp` of the Flower app in `folder`."""
+    """The `ServerApp` of a Flower app.
+
+    Parameters
+    ----------
+    folder : Path
+        The app's folder, where a relative `scenario` of the run config starts.
+
+    Returns
+    -------
+    flwr.serverapp.ServerApp
+    """
     return make_server_app(partial(_run_scenario, folder))
 
 

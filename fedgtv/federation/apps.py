@@ -1,7 +1,7 @@
 """The one `ClientApp` and the one `ServerApp`, whatever the runtime."""
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from flwr.app import Context, Error, Message
@@ -11,17 +11,19 @@ from flwr.serverapp import Grid, ServerApp
 
 from fedgtv.errors import InputError, RunError
 from fedgtv.federation.grid import CoordinatorContext, NodeContext
-from fedgtv.federation.messages import AFTER, BEFORE, RECORD, Payload, pack, unpack
-from fedgtv.federation.node import Node, Request
+from fedgtv.federation.messages import pack, unpack
+from fedgtv.federation.node import Node
+from fedgtv.federation.requests import Describe
+from fedgtv.federation.state import StateLostError, perform, perform_from_state
 
 Config = dict[str, Any]
 NodeLoader = Callable[[Config, Config], tuple[Node, str]]
 """From the run config and the node config to a node in another process, and its data's fingerprint."""
 
 
-def make_client_app(load_node: NodeLoader) -> ClientApp:
+def make_client_app(load_node: NodeLoader, mods: Sequence[Any] = ()) -> ClientApp:
     """The Ray engine pickles the app with every message, so neither it nor `load_node` may hold a cache."""
-    app = ClientApp()
+    app = ClientApp(mods=list(mods))
 
     @app.train()
     def answer(message: Message, context: Context) -> Message:
@@ -47,40 +49,18 @@ def make_server_app(run_scenario: Callable[[Grid, Config], None]) -> ServerApp:
 def _answer(message: Message, context: Context, load_node: NodeLoader) -> Message:
     request = unpack(message.content)
     if isinstance(context, NodeContext):
-        return Message(pack(_perform(context.node, request)), reply_to=message)
+        return Message(pack(perform(context.node, request)), reply_to=message)
     # What would stop a run in one process stops it here too.
     try:
-        reply = _perform_afar(*load_node(context.run_config, context.node_config), request, context)
+        reply = perform_from_state(*load_node(context.run_config, context.node_config), request, context)
+        if request.get("operation") == Describe.name:
+            reply["peers"] = context.node_config.get("num-partitions", 0)
+    except StateLostError as error:
+        return Message(Error(ErrorCode.NODE_UNAVAILABLE, str(error)), reply_to=message)
     except InputError as error:
         reply = {"refusal": str(error)}
     except RunError as error:
         reply = {"failure": str(error)}
     except Exception:
         reply = {"failure": f"a node raised an exception:\n{traceback.format_exc()}"}
-    return Message(reply if isinstance(reply, Error) else pack(reply), reply_to=message)
-
-
-def _perform_afar(node: Node, fingerprint: str, request: Payload, context: Context) -> Payload | Error:
-    """Out here a node may wake in another process, so only `Context.state` lasts."""
-    first = request["operation"] == "describe"
-    if RECORD not in context.state:
-        if not first:
-            return Error(ErrorCode.NODE_UNAVAILABLE, "it was restarted, and has lost its state")
-        node.saved = {}
-    elif (state := unpack(context.state, writable=True))["fingerprint"] != fingerprint:
-        return Error(ErrorCode.NODE_UNAVAILABLE, "its data changed during the run")
-    else:
-        node.saved = state["saved"]
-    reply = _perform(node, request)
-    context.state[RECORD] = pack({"fingerprint": fingerprint, "saved": node.saved})[RECORD]
-    return reply | {"peers": context.node_config.get("num-partitions", 0)} if first else reply
-
-
-def _perform(node: Node, payload: Payload) -> Payload:
-    for earlier in payload.pop(BEFORE, ()):
-        _perform(node, earlier)
-    after = payload.pop(AFTER, {})
-    reply = node.perform(Request.from_payload(payload))
-    return (
-        {**reply, AFTER: {name: _perform(node, later) for name, later in after.items()}} if after else reply
-    )
+    return Message(pack(reply), reply_to=message)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
-from flwr.app import Message
+from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedgtv.arrays import Array
@@ -16,6 +16,8 @@ from fedgtv.federation.history import History
 from fedgtv.federation.messages import AFTER, BEFORE, MALFORMED, Payload
 from fedgtv.federation.node import Request
 from fedgtv.federation.roster import Roster
+from fedgtv.federation.state import BEHIND, Outbox
+from fedgtv.support import packing
 
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.005, 0.25
 Shapes = Mapping[str, tuple[int, ...]]
@@ -33,17 +35,19 @@ class Federation:
         self.members: dict[int, Array] = {}
         self.lost = np.empty(0, int)
         self.loss_notes: list[str] = []
-        """For each lost node, a sentence that names its clients and the cause."""
+        """A sentence for each lost node, which names its clients and the cause, and for each lost write."""
+        self.outbox: Outbox | None = None
+        """Only nodes in other processes need one."""
         self._before: defaultdict[int, list[Payload]] = defaultdict(list)
         self._after: list[Request] = []
-        self._prefetched: dict[str, dict[int, Payload]] = {}
+        self._prefetched: list[tuple[Request, dict[int, Payload]]] = []
 
     def seat(self, roster: Roster, members: dict[int, Array], movable: bool) -> None:
         self.roster, self.members, self.movable = roster, members, movable
 
     def tell(self, request: Callable[[int], Request]) -> None:
         """Have every live node do something that needs no reply, just before what it is asked next."""
-        self._prefetched = {}
+        self._prefetched = []
         for node in self.members:
             self._before[node].append(request(node).to_payload())
 
@@ -63,9 +67,7 @@ class Federation:
         """
         requests = {node: one for node in self.members if (one := request(node)) is not None}
         faults: dict[int, str] = {}
-        if (name := next((one.name for one in requests.values()), "")) in self._prefetched:
-            replies = self._prefetched.pop(name)
-        else:
+        if (replies := self._take_prefetched(requests)) is None:
             replies, faults = self.exchange(requests)
         for node in [node for node in requests if node not in faults]:
             if flaw := _flaw(replies[node], shapes(node)):
@@ -80,11 +82,10 @@ class Federation:
         return lambda node: {name: (len(self.members[node]), *shape) for name, shape in shapes.items()}
 
     def lose(self, node: int, reason: str) -> None:
-        clients = self.members.pop(node)
+        whose, clients = self._whose(node), self.members.pop(node)
         self.lost = np.union1d(self.lost, clients)
         # Keep the checkpoints of the whole federation, from which it can resume once the node is back.
         self.history.checkpoints.folder = None
-        whose = f"the node of client {some(self.roster.ids[client] for client in clients)}"
         if not self.members:
             raise RunError(f"no node is left; lost {whose}: {reason}")
         self.loss_notes.append(f"Lost {whose} after round {self.history.rounds:,}: {reason}.")
@@ -92,46 +93,90 @@ class Federation:
 
     def exchange(self, requests: Mapping[int, Request]) -> tuple[dict[int, Payload], dict[int, str]]:
         """The nodes' replies, unchecked, and for each node without one the reason."""
-        after, self._after = {request.name: request.to_payload() for request in self._after}, []
-        waiting, faults = self._push(requests, after)
+        after, self._after = self._after, []
+        contents = {node: self._content(node, request, after) for node, request in requests.items()}
+        replies, faults = self._round_trip(contents, len(after))
+        if self.outbox:
+            self._mend(self.outbox, replies, faults, len(after))
+        self._prefetched = [
+            (request, {node: reply[AFTER][place] for node, reply in replies.items()})
+            for place, request in enumerate(after)
+        ]
+        return replies, faults
+
+    def _whose(self, node: int) -> str:
+        return f"the node of client {some(self.roster.ids[client] for client in self.members[node])}"
+
+    def _take_prefetched(self, requests: Mapping[int, Request]) -> dict[int, Payload] | None:
+        for place, (request, replies) in enumerate(self._prefetched):
+            if requests and all(node in replies and _same(one, request) for node, one in requests.items()):
+                return self._prefetched.pop(place)[1]
+        return None
+
+    def _content(self, node: int, request: Request, after: list[Request]) -> RecordDict:
+        payload = request.to_payload()
+        if before := self._before.pop(node, None):
+            payload[BEFORE] = before
+        if after:
+            payload[AFTER] = [later.to_payload() for later in after]
+        return self.outbox.numbered(node, payload) if self.outbox else messages.pack(payload)
+
+    def _mend(
+        self, outbox: Outbox, replies: dict[int, Payload], faults: dict[int, str], n_after: int
+    ) -> None:
+        """Ask again those nodes whose state is behind, now with the requests that it lacks."""
+        behind = [node for node, reply in replies.items() if BEHIND in reply]
+        for node in replies.keys() - behind:
+            outbox.confirm(node)
+        if not behind:
+            return
+        again, failed = self._round_trip({node: outbox.with_missed(node) for node in behind}, n_after)
+        for node in behind:
+            if node in failed or BEHIND in again[node]:
+                faults[node] = failed.get(node, "its reply is malformed")
+                del replies[node]
+            else:
+                replies[node] = again[node]
+                whose = self._whose(node) if node in self.members else "a node"
+                note = f"After round {self.history.rounds:,}, {whose} had lost a write of its state"
+                self.loss_notes.append(f"{note}, and repeated that work.")
+
+    def _round_trip(
+        self, contents: dict[int, RecordDict], n_after: int
+    ) -> tuple[dict[int, Payload], dict[int, str]]:
+        waiting, faults = self._push(contents)
         replies: dict[int, Payload] = {}
         for _ in polls(self.timeout):
             for message in self.grid.pull_messages(list(waiting)):
                 # An error reply does not say which node it is from, so replies are matched by message id.
                 if (node := waiting.pop(message.metadata.reply_to_message_id, None)) is None:
                     continue
-                if isinstance(content := self._open(message, after), str):
+                if isinstance(content := self._open(message, n_after), str):
                     faults[node] = content
                 else:
                     replies[node] = content
             if not waiting:
                 break
-        self._prefetched = {name: {n: reply[AFTER][name] for n, reply in replies.items()} for name in after}
         return replies, faults | dict.fromkeys(waiting.values(), f"no reply within {self.timeout:g} seconds")
 
-    def _push(self, requests: Mapping[int, Request], after: Payload) -> tuple[dict[str, int], dict[int, str]]:
+    def _push(self, contents: dict[int, RecordDict]) -> tuple[dict[str, int], dict[int, str]]:
         """The node of each message that Flower took, and the nodes whose messages it refused."""
-        outgoing = {}
-        for node, request in requests.items():
-            riders = {BEFORE: self._before.pop(node, None), AFTER: after}
-            riders = {key: rider for key, rider in riders.items() if rider}
-            content = messages.pack(request.to_payload() | riders)
-            self.history.wire_bytes += messages.size(content)
-            outgoing[node] = Message(content, node, "train")
+        self.history.wire_bytes += sum(map(messages.size, contents.values()))
+        outgoing = {node: Message(content, node, "train") for node, content in contents.items()}
         taken = set(self.grid.push_messages(list(outgoing.values())))
         ids = {node: message.metadata.message_id for node, message in outgoing.items()}
         refused = {node: "Flower refused the message to it" for node in ids if ids[node] not in taken}
         return {ids[node]: node for node in ids if node not in refused}, refused
 
-    def _open(self, message: Message, after: Payload) -> Payload | str:
+    def _open(self, message: Message, n_after: int) -> Payload | str:
         """The reply's payload, or what is wrong with it."""
         if message.has_error():
             return " ".join(str(message.error.reason).split()).removesuffix(".")
         try:
             payload = {**messages.unpack(message.content)}
             stops = payload.keys() & {"refusal", "failure"}
-            if after and not stops:
-                payload[AFTER] = {name: {**payload[AFTER][name]} for name in after}
+            if n_after and not stops and not (self.outbox and BEHIND in payload):
+                payload[AFTER] = [{**payload[AFTER][place]} for place in range(n_after)]
         except MALFORMED:
             return "its reply is malformed"
         if stops:
@@ -147,6 +192,13 @@ def polls(timeout: float) -> Iterator[None]:
     while (waited := time.monotonic() - began) < timeout:
         time.sleep(min(max(waited / 20, SHORTEST_PAUSE), LONGEST_PAUSE))
         yield
+
+
+def _same(one: Request, other: Request) -> bool:
+    if type(one) is not type(other):
+        return False
+    (text, arrays), (other_text, other_arrays) = (packing.split(each.to_payload()) for each in (one, other))
+    return text == other_text and all(map(np.array_equal, arrays, other_arrays))
 
 
 def _flaw(reply: Payload, shapes: Shapes) -> str | None:

@@ -11,10 +11,12 @@ from fedgtv.federation.coordinator import Federation, polls
 from fedgtv.federation.messages import AFTER, MALFORMED, Payload
 from fedgtv.federation.requests import Describe, Summarise
 from fedgtv.federation.roster import Roster
+from fedgtv.federation.state import Outbox
 
 
 def discover(federation: Federation, n_nodes: int) -> str:
     """Seat the nodes, and return a fingerprint of their data. With `n_nodes` 0 they say how many they are."""
+    federation.outbox = Outbox()
     replies = _describe(federation, max(n_nodes, 1))
     expected = max(n_nodes, *(reply["peers"] for reply in replies.values()))
     if not expected:
@@ -58,7 +60,7 @@ def _is_sound(reply: Payload) -> bool:
     """Every node's encoding is pooled from all summaries, so one bad number there would reach them all."""
     kinds = {"index": int, "peers": int, "movable": bool, "fingerprint": str}
     try:
-        roster, summary = Roster.joined([reply["roster"]]), reply[AFTER]["summarise"]["summary"]
+        roster, summary = Roster.joined([reply["roster"]]), reply[AFTER][0]["summary"]
         json.dumps(summary, allow_nan=False)
         with suppress(InputError):  # one node's rows need not be enough to train on
             Encoding.from_summaries([summary])

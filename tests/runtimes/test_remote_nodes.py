@@ -1,48 +1,16 @@
-"""The apps as `flwr run` calls them, without its processes: only a node's state outlasts a message."""
+"""Nodes that keep only their state between messages give the in-process result."""
 
 import json
-import random
 
-import cloudpickle
 import numpy as np
 import pandas as pd
 import pytest
-from flwr.app import Context, RecordDict
+from flwr.app import RecordDict
 
 import fedgtv
-from fedgtv import apps
+from fedgtv.api import flower_apps
 from fedgtv.federation import messages
-from fedgtv.federation.grid import InProcessGrid
-
-QUICK = {"model": "linear", "graph": {"name": "knn", "k": 2}, "n_clusters": 2}
-
-
-def flwr_run(scenario, node_configs, before=lambda request, context: None, **settings):
-    """Returns the nodes' contexts and the operations that the first one was asked."""
-    out = scenario.parent / "out"
-    config = {"scenario": scenario.name, "out": str(out), "nodes": 0, "resume": False} | settings
-    ids = random.Random(1).sample(range(2, 2**62), len(node_configs))
-    contexts = [Context(1, i, own, RecordDict(), config) for i, own in zip(ids, node_configs, strict=True)]
-    asked, pickled_app = [], cloudpickle.dumps(apps.client_app_in(scenario.parent))  # as the Ray engine does
-
-    def fresh_process(message, context):
-        request = messages.unpack(message.content)
-        asked.extend([request["operation"]] * (context is contexts[0]))
-        before(request, context)
-        apps._node.cache_clear()
-        return cloudpickle.loads(pickled_app)(message, context)
-
-    grid = InProcessGrid(fresh_process, contexts[::-1])
-    apps.server_app_in(scenario.parent)(grid, Context(1, 1, {}, RecordDict(), config))
-    return contexts, asked
-
-
-def shares(count):
-    return [{"partition-id": index, "num-partitions": count} for index in range(count)]
-
-
-def own(files):
-    return [{"partition-id": index, "data": str(file)} for index, file in enumerate(files)]
+from tests.runtimes.remote import QUICK, flwr_run, own, shares
 
 
 @pytest.mark.parametrize(
@@ -117,7 +85,7 @@ def test_set_up_and_collection_cost_no_round_trips_of_their_own(write_scenario):
     with pytest.warns(fedgtv.FedGTVWarning, match="did not converge"):
         asked = flwr_run(write_scenario(**options), shares(2))[1]
     assert asked[:4] == ["describe", "begin", "step", "step"]
-    assert not {"summarise", "set_up", "snapshot", "collect"} & set(asked)
+    assert not {"summarise", "set_up", "snapshot", "end"} & set(asked)
 
 
 def test_a_nodes_state_does_not_grow_with_its_rows(write_scenario, app):
@@ -156,8 +124,8 @@ def test_the_wait_for_nodes_has_a_timeout(write_scenario):
     [
         lambda reply: reply.pop("roster"),
         lambda reply: reply["roster"].update(counts=[1]),
-        lambda reply: reply["$after"]["summarise"]["summary"].pop("target"),
-        lambda reply: reply["$after"]["summarise"]["summary"]["table"]["columns"][0].update(mean=np.nan),
+        lambda reply: reply["$after"][0]["summary"].pop("target"),
+        lambda reply: reply["$after"][0]["summary"]["table"]["columns"][0].update(mean=np.nan),
     ],
 )
 def test_a_malformed_description_stops_the_run_before_it_begins(
@@ -181,7 +149,7 @@ def test_a_node_that_is_no_longer_the_same_is_lost(write_scenario, app, sites, s
                 context.state = RecordDict()
             else:
                 pd.read_csv(sites[1]).eval("score = -score").to_csv(sites[1], index=False)
-                apps._load_data.cache_clear()
+                flower_apps._load_data.cache_clear()
 
     with pytest.warns(fedgtv.FedGTVWarning, match=f"client 'm', 'a': {cause}"):
         flwr_run(write_scenario(**QUICK, data=site_columns), own(sites), disturb, nodes=3)

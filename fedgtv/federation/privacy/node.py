@@ -38,6 +38,8 @@ class Descend(Request, name="descend"):
 
     models: str
 
+    unrepeatable = "privacy forbids drawing its noisy gradient again"
+
     def perform(self, node: Node) -> Payload:
         assert isinstance(node, PrivateNode)
         privacy, saved, W = node.budget.privacy, node.saved, node.models(self.models, Scope()).parameters

@@ -47,6 +47,9 @@ class SurrogateLosses(Losses):
     def evaluate(self, W: Array, rows: Rows) -> tuple[Array, Array]:
         raise NotImplementedError("a surrogate reads no rows")
 
+    def value(self, W: Array) -> Array:
+        return self.stiffness * np.square(W - self.centres).sum(axis=1) / 2
+
     def gradient(self, W: Array) -> Array:
         return self.stiffness[:, None] * (W - self.centres)
 
