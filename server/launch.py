@@ -41,7 +41,7 @@ def launch(
         "resume": resume,
     }
     with loopback() as flower:
-        app = _copy_app(flower.home / "app")
+        app = copy_app(flower.home / "app")
         if ray:
             flower.start_ray_engine()
             flower.run(app, config, *ray_flags(count))
@@ -61,7 +61,7 @@ def _check_connected(supernodes: list[Family]) -> None:
             raise RunError(f"a SuperNode did not start:\n{node.output()}")
 
 
-def _copy_app(folder: Path) -> Path:
+def copy_app(folder: Path) -> Path:
     """This repository's Flower app alone: `flwr run` takes seconds to look through a virtual environment."""
     for part in ("clients", "server", "simulations/scenarios"):
         shutil.copytree(REPOSITORY / part, folder / part)

@@ -10,11 +10,12 @@ import fedgtv
 from fedgtv.api.simulation import in_process
 from fedgtv.config.options import Options, Plan
 from fedgtv.datasets import clustered_regression, rotated_digits
-from fedgtv.federation import apps
-from fedgtv.federation.clients import Trainer
-from fedgtv.federation.node import OPERATIONS
+from fedgtv.federation import apps, operations, requests
+from fedgtv.federation.node import Request
+from fedgtv.federation.operations import Represent
 from fedgtv.federation.privacy import node as private_operations
-from fedgtv.federation.privacy.clients import PrivateTrainer
+from fedgtv.federation.privacy.node import Descend
+from fedgtv.federation.setup import set_up
 from fedgtv.support.packing import split
 
 pytestmark = pytest.mark.usefixtures("seed_noise")
@@ -22,18 +23,6 @@ pytestmark = pytest.mark.usefixtures("seed_noise")
 SMALL = clustered_regression(n_clients=8, n_clusters=2, n_features=3)
 PRIVATE = {"graph": "knn", "alpha": 0.3, "privacy": {"epsilon": 3, "steps": 4}}
 DECLARED = {"ranges": {"age": [0, 100], "pay": [0, 200]}, "categories": {"job": ["cook", "nurse", "pilot"]}}
-ALLOWED = {
-    "describe",
-    "summarise",
-    "set_up",
-    "represent",
-    "descend",
-    "begin",
-    "step",
-    "collect",
-    "evaluate",
-    "spent",
-}
 
 
 def table(seed, rows=12, jobs=("cook", "nurse", "pilot")):
@@ -109,7 +98,9 @@ def test_rows_reach_the_coordinator_only_through_the_noisy_means(monkeypatch, se
         seed_noise()
         data, options = from_table(frame), PRIVATE | {"privacy": PRIVATE["privacy"] | DECLARED, "nodes": 3}
         in_process(
-            data, Plan(Options(**options)), lambda federation: federation.ask("describe", lambda node: {})
+            data,
+            Plan(Options(**options)),
+            lambda federation: federation.ask(lambda node: requests.Describe()),
         )
         run = fedgtv.simulate(data, n_clusters=2, embedding="representation", **options)
         return sent, repr(run.summary)
@@ -122,57 +113,72 @@ def test_rows_reach_the_coordinator_only_through_the_noisy_means(monkeypatch, se
 
 
 def test_a_node_needs_only_its_saved_state_between_messages(monkeypatch, seed_noise):
-    resident, perform = fedgtv.simulate(SMALL, nodes=2, **PRIVATE), apps._perform
+    resident, perform = fedgtv.simulate(SMALL, nodes=2, **PRIVATE), apps.perform
 
     def forgetful(node, request):
         node.saved, node._memo = apps.unpack(apps.pack(node.saved), writable=True), {}
         return perform(node, request)
 
-    monkeypatch.setattr(apps, "_perform", forgetful)
+    monkeypatch.setattr(apps, "perform", forgetful)
     seed_noise()
     run = fedgtv.simulate(SMALL, nodes=2, **PRIVATE)
     np.testing.assert_array_equal(run.parameters, resident.parameters)
     assert run.summary["privacy"] == resident.summary["privacy"]
 
 
-def with_trainer(job, kind=PrivateTrainer):
-    plan = Plan(Options(**PRIVATE))
-    return in_process(SMALL, plan, lambda federation: job(kind.set_up(federation, plan)))
+def with_clients(job, **coordinators_changes):
+    plan, believed = Plan(Options(**PRIVATE)), Plan(Options(**PRIVATE | coordinators_changes))
+    return in_process(SMALL, plan, lambda federation: job(set_up(federation, believed)))
 
 
-@pytest.mark.parametrize("name", sorted(OPERATIONS.keys() - ALLOWED))
-def test_the_node_refuses_every_operation_that_is_not_on_its_list(name):
-    with pytest.raises(fedgtv.InputError, match=f"cannot cover the operation '{name}'"):
-        with_trainer(lambda trainer: trainer.federation.ask(name, lambda node: {}))
+def blank(kind):
+    """An instance without its fields, which a refusal must not need."""
+    return object.__new__(kind)
+
+
+def test_the_node_refuses_every_request_and_operation_that_is_not_on_its_list():
+    listed = {"describe", "summarise", "set_up", "apply", "descend", "spent"}
+    listed |= {kind.name for kind in private_operations.WITHOUT_ROWS}
+    others = [kind for name, kind in Request.kinds.items() if name not in listed]
+    assert requests.FeatureSums in others
+    node = private_operations.PrivateNode(Plan(Options(**PRIVATE)), SMALL, 0, None)
+    for kind in others:
+        with pytest.raises(fedgtv.InputError, match=f"cannot cover the operation '{kind.name}'"):
+            node.perform(blank(kind))
+    for operation in (
+        operations.LocalTraining(),
+        operations.LocalObjective(),
+        Represent({"name": "gradient"}),
+    ):
+        with pytest.raises(
+            fedgtv.InputError, match=f"cannot cover the operation '{type(operation).__name__}'"
+        ):
+            with_clients(lambda clients, operation=operation: clients.run(operation))
 
 
 @pytest.mark.parametrize(
     ("kind", "allowed", "release"),
     [
-        ("score", 3, lambda trainer: trainer.evaluate(trainer.initial(), "test")),
-        ("representation", 1, lambda trainer: trainer.federation.ask("represent", lambda node: {})),
-        (
-            "gradient",
-            4,
-            lambda trainer: trainer.federation.ask("descend", lambda n: {"shared": np.zeros((8, 4))}),
-        ),
+        ("score", 3, lambda clients: clients.evaluate(clients.new_models(), "test")),
+        ("representation", 1, lambda clients: clients.run(Represent())),
+        ("gradient", 4, lambda clients: clients.federation.ask(lambda node: Descend("0"))),
     ],
 )
 def test_the_node_refuses_a_release_past_its_budget(kind, allowed, release):
-    def job(trainer):
+    def job(clients):
         for _ in range(allowed):
-            release(trainer)
+            release(clients)
         with pytest.raises(fedgtv.InputError, match=f"another {kind}"):
-            release(trainer)
+            release(clients)
         with pytest.raises(fedgtv.InputError, match="twice"):
-            trainer.federation.ask("set_up", lambda node: {})
+            set_up(clients.federation, clients.plan).run(Represent())
 
-    with_trainer(job)
+    with_clients(job)
 
 
 def test_the_usual_set_up_gets_no_summary_from_a_private_node():
     with pytest.raises(fedgtv.InputError, match="no client has a training row"):
-        with_trainer(print, Trainer)
+        with_clients(print, privacy=None)
 
 
 def test_an_error_does_not_quote_a_row():
