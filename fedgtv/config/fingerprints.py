@@ -4,7 +4,7 @@ import dataclasses
 import dis
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
@@ -24,8 +24,26 @@ OURS, STANDARD = Path(__file__).parents[1], sysconfig.get_path("stdlib")
 
 def fingerprint_options(options: Options) -> dict[str, str]:
     """A digest for each option that has a file, code or an array behind it."""
-    parts = {name: list(_named(value, {})) for name, value in vars(options).items()}
+    parts = {}
+    for name, value in vars(options).items():
+        seen: dict[int, Any] = {}
+        parts[name] = list(_named(value, seen))
+        parts[f"tensors in {name}"] = list(_tensors(seen.values()))
     return {name: sha256(repr(part).encode()).hexdigest() for name, part in parts.items() if part}
+
+
+def _tensors(objects: Iterable[Any]) -> Iterator[str]:
+    """The values in PyTorch's tensors and modules. Version 0.1 left them out, so they have digests apart."""
+    if (torch := sys.modules.get("torch")) is None:
+        return
+    from fedgtv.models.pytorch.modules import checksums
+
+    for value in objects:
+        if isinstance(value, torch.Tensor):
+            yield repr(checksums({"": value}))
+        elif isinstance(value, torch.nn.Module):
+            tensors = dict(value.named_parameters()) | dict(value.named_buffers())
+            yield repr(([type(layer).__name__ for layer in value.modules()], checksums(tensors)))
 
 
 def _named(value: Any, seen: dict[int, Any]) -> Iterator[str]:

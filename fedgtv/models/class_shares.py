@@ -25,7 +25,7 @@ ClassShares = bool | Sequence[float] | None
 PSEUDO_COUNTS = 2.0 ** np.arange(-6, 11)  # for each class: from one class a client to no skew at all
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class SkewAware(Model):
     """A model that can add its client's class shares to its scores."""
 

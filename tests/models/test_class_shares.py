@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 from scipy.special import log_softmax
+from sklearn.dummy import DummyClassifier
 
 from fedgtv.data import Rows
-from fedgtv.models import MLP, class_shares
+from fedgtv.models import MLP, Sklearn, class_shares
 from fedgtv.models.base import Schema, Shard
 
 
@@ -50,3 +51,17 @@ def test_a_method_cannot_turn_on_what_the_model_turns_off():
     assert MLP(class_shares=False).with_class_shares().class_shares is False
     assert MLP(loss=lambda outputs, y: outputs.sum()).with_class_shares().class_shares is None
     assert MLP().with_class_shares().class_shares is True
+
+
+def test_estimators_compare_probabilities_without_their_shares_and_predict_with_them():
+    """With features that say nothing, the right prediction is the client's own shares at any strength."""
+    rows = labels([[90, 10], [20, 80]])
+    model = Sklearn(DummyClassifier(), shared=np.zeros((4, 3)), class_shares=[1e-6, 1e-6])
+    learner = model.prepare(Schema("classification", 2, (3,), 0))
+    losses = learner.losses(Shard(rows, np.ones(2), np.arange(2), "ab"))
+    W = np.tile(learner.initial(), (2, 1))
+    W = losses.proximal(W, np.zeros(2), W, 1)
+    assert W[0] == pytest.approx(W[1])
+    W = losses.proximal(W[::-1] * (1 + 1e-6), np.full(2, 100.0), W, 2)
+    assert losses.value(W) == pytest.approx([2 * 0.9 * 0.1, 2 * 0.2 * 0.8], abs=1e-5)
+    assert losses.candidate_losses(W, np.array([[1], [0]]))[:, 0] == pytest.approx(losses.value(W), abs=1e-5)

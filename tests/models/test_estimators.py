@@ -6,8 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.cluster import KMeans
 from sklearn.dummy import DummyRegressor
-from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
-from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.ensemble import (
+    HistGradientBoostingClassifier,
+    RandomForestClassifier,
+    StackingClassifier,
+    VotingRegressor,
+)
+from sklearn.experimental import enable_iterative_imputer  # noqa: F401
+from sklearn.impute import IterativeImputer
+from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
+from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
@@ -152,3 +160,21 @@ def test_shared_rows_of_a_table_are_given_in_its_own_units():
     run = fedgtv.simulate(data, model=model, graph=1 - np.eye(2), alpha=1.0, n_clusters=None)
     above = [run.predict(client, pd.DataFrame({"x": [1005]}))[0] for client in "ab"]
     assert 2 < above[0] < 2.5 < above[1] < 3  # alone, they would say 1.5 and 3.5
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("kind", ["voting", "stacking", "imputing"])
+def test_composite_estimators_predict_also_after_loading(kind, tmp_path):
+    estimator = {
+        "voting": VotingRegressor([("ridge", Ridge())]),
+        "stacking": StackingClassifier([("bayes", GaussianNB())], GaussianNB(), cv=2),
+        "imputing": make_pipeline(IterativeImputer(Ridge(), max_iter=1), Ridge()),
+    }[kind]
+    X = np.random.default_rng(0).standard_normal((2, 30, 2))
+    y = X[..., 0] > 0 if kind == "stacking" else X[..., 0]
+    data, model = fedgtv.FederatedData.from_arrays(X, y), Sklearn(estimator, shared=20)
+    run = fedgtv.simulate(data, model=model, graph=1 - np.eye(2), alpha=0.1, max_rounds=2, n_clusters=None)
+    run.save(tmp_path)
+    predicted = fedgtv.load_run(tmp_path, model=model).predict(0, X[0])
+    assert np.array_equal(predicted, run.predict(0, X[0]))
+    assert np.corrcoef(predicted, y[0])[0, 1] > 0.7

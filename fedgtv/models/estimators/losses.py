@@ -1,21 +1,33 @@
 """A node's estimators. Each follows from its client's vector and private row, so fits are only a cache."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from fedgtv.arrays import Array
 from fedgtv.data.rows import Rows
-from fedgtv.models.base import Losses, Shard, row_scores
+from fedgtv.models import class_shares
+from fedgtv.models.base import Losses, Schema, Shard, row_scores
 from fedgtv.models.estimators.fitting import fit, labelled, predictions
+from fedgtv.models.estimators.storage import Storage
 from fedgtv.models.user_code import alike, blame, diverged
 
-if TYPE_CHECKING:
-    from fedgtv.models.estimators.model import EstimatorLearner
-
-
 Imitations = dict[tuple[int, bytes], Any]
+
+
+class Estimators(Protocol):
+    """What the losses need of their learner."""
+
+    schema: Schema
+    shared: Array
+    shape: tuple[int, ...]
+    scale: float
+    storage: Storage
+
+    def estimator_of(self, client: Any) -> Any: ...
+    def initial(self) -> Array: ...
+    def initial_private(self) -> Array: ...
 
 
 @dataclass(frozen=True)
@@ -26,12 +38,16 @@ class Fitted:
 
 
 class EstimatorLosses(Losses):
-    """The loss is the squared error of the values, or of the class probabilities (the Brier score)."""
+    """The loss is the squared error of the values, or of the class probabilities (the Brier score).
 
-    def __init__(self, learner: "EstimatorLearner", shard: Shard) -> None:
+    With class shares, an estimator's probabilities include its client's, and the coupled vector does not.
+    """
+
+    def __init__(self, learner: Estimators, shard: Shard, shares: class_shares.ClassShares) -> None:
         super().__init__(shard)
         self.learner, self.n_classes = learner, learner.schema.n_classes
         self.private = np.tile(learner.initial_private(), (shard.rows.n_clients, 1))
+        self.offsets = class_shares.offsets(shard.rows, self.n_classes, shares) if shares else None
         self.estimators = []
         for client in shard.ids:
             with blame(client):
@@ -72,7 +88,9 @@ class EstimatorLosses(Losses):
             judged = rows.take(judges)
             with blame(self.shard.ids[judges[0]]):
                 imitation = self._imitate(judges[0], table[picks[judges[0], columns[pairs[0]]]])
-                outputs = predictions(imitation, judged.X, self.n_classes)
+                outputs = self._shifted(
+                    predictions(imitation, judged.X, self.n_classes), judges[judged.owner]
+                )
             losses[judges, columns[pairs]] = judged.sums(_row_losses(outputs, judged.y)) / judged.counts
         return losses
 
@@ -91,6 +109,7 @@ class EstimatorLosses(Losses):
             fitted = self._refit(client, self.private[client])
             if np.allclose(fitted.vector, w, rtol=1e-9, atol=1e-12):
                 return fitted.estimator
+        w = self._with_shares(w, client)
         key = self.kinds[client], w.tobytes()
         if key not in imitations:
             imitations[key] = self._imitate(client, w)
@@ -104,7 +123,8 @@ class EstimatorLosses(Losses):
         if client not in self._fitted or not np.array_equal(self._fitted[client].recipe, recipe):
             learner = self.learner
             estimator = fit(self.estimators[client], *self._training_rows(client, recipe[:-1], recipe[-1]))
-            vector = predictions(estimator, learner.shared, self.n_classes).ravel() / learner.scale
+            outputs = predictions(estimator, learner.shared, self.n_classes)
+            vector = self._shifted(outputs, client, sign=-1).ravel() / learner.scale
             self._fitted[client] = Fitted(recipe.copy(), estimator, vector)
         return self._fitted[client]
 
@@ -116,10 +136,22 @@ class EstimatorLosses(Losses):
         X = X.reshape(len(y), -1)
         if not strength:
             return X.copy(), y.copy(), np.ones(len(y))
-        shared, labels, shares = self._shared_rows(anchor)
+        shared, labels, shares = self._shared_rows(self._with_shares(anchor, client))
         ratio = strength / 2 * len(y) / (self.shard.weights[client] * len(self.learner.shared))
         weights = np.append(np.ones(len(y)), ratio * shares) / max(ratio, 1)
         return np.concatenate([X, shared]), np.append(y, labels), weights
+
+    def _shifted(self, probabilities: Array, clients: Array | int, sign: int = 1) -> Array:
+        """Bayes' rule, from common class shares to the clients' own, or back."""
+        if self.offsets is None:
+            return probabilities
+        weighted = probabilities.clip(min=0) * np.exp(sign * self.offsets[clients])
+        return weighted / weighted.sum(axis=1, keepdims=True).clip(min=1e-300)
+
+    def _with_shares(self, w: Array, client: int) -> Array:
+        if self.offsets is None:
+            return w
+        return self._shifted(w.reshape(self.learner.shape), client).ravel() / self.learner.scale
 
     def _shared_rows(self, w: Array) -> tuple[Array, Array, Array]:
         return labelled(self.learner.shared.copy(), self.learner.scale * w.reshape(self.learner.shape))

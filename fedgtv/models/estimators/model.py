@@ -1,5 +1,7 @@
 """The `Sklearn` model and its learner."""
 
+import copy
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +11,7 @@ from sklearn.base import BaseEstimator, clone, is_classifier, is_regressor
 from fedgtv.arrays import Array
 from fedgtv.data.encoding import Encoding
 from fedgtv.errors import InputError
+from fedgtv.models import class_shares
 from fedgtv.models.base import Learner, Losses, Model, Schema, Shard
 from fedgtv.models.estimators.fitting import predictions
 from fedgtv.models.estimators.losses import EstimatorLosses
@@ -19,17 +22,31 @@ DRAWN_ROWS = 500
 
 
 @dataclass(frozen=True, eq=False)
-class Sklearn(Model):
-    """Any regressor, classifier or pipeline, or a function from a client's id to one.
+class Sklearn(class_shares.SkewAware):
+    """A scikit-learn estimator for each client, coupled through predictions on shared unlabelled rows.
 
-    shared: unlabelled rows that every client predicts on, as `predict` takes them; or how many to draw
-        from a normal distribution with the federation's feature means and covariances.
+    Parameters
+    ----------
+    estimator : estimator or callable
+        A regressor, classifier or pipeline, or a function from a client's id to one.
+    shared : array, DataFrame or int, default=500
+        The rows that every client predicts on, as `predict` takes them. A number draws that many from a
+        normal distribution with the federation's feature means and covariances.
+    class_shares : bool or list of float, optional
+        Whether clients compare probabilities with their own class shares taken out. By default the method
+        decides. A list gives the pseudo-counts that smooth the shares.
+
+    Examples
+    --------
+    >>> from sklearn.tree import DecisionTreeRegressor
+    >>> model = Sklearn(DecisionTreeRegressor(max_depth=5))
     """
 
     estimator: Any
     shared: Any = DRAWN_ROWS
 
     def __post_init__(self) -> None:
+        class_shares.check(self.class_shares)
         if isinstance(self.estimator, type) or not callable(self.estimator):
             _task_of(self.estimator)
         if self.needs_moments:
@@ -68,6 +85,7 @@ class EstimatorLearner(Learner):
     parametric = False
 
     def __init__(self, model: Sklearn, schema: Schema) -> None:
+        class_shares.check_classes(model.class_shares, schema.n_classes)
         self.model, self.schema = model, schema
         self.shared = _drawn(model.shared, schema) if model.needs_moments else model.shared
         self.shape = (len(self.shared), schema.n_classes) if schema.n_classes else (len(self.shared),)
@@ -98,8 +116,14 @@ class EstimatorLearner(Learner):
         """The anchor and strength from which the client's last fit can be repeated; -1 before the first."""
         return np.append(np.zeros(self.size), -1.0)
 
+    def with_class_shares(self, pseudo_counts: Sequence[float] | None = None) -> Learner:
+        learner = copy.copy(self)
+        if self.schema.n_classes:
+            learner.model = self.model.with_class_shares(pseudo_counts)
+        return learner
+
     def losses(self, shard: Shard) -> Losses:
-        return EstimatorLosses(self, shard)
+        return EstimatorLosses(self, shard, self.model.class_shares)
 
     def outputs(self, w: Array, private: Array, exported: bytes | None, X: Array) -> Array:
         if not exported:

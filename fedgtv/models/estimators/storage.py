@@ -15,7 +15,10 @@ HELPERS = re.compile(
     r"numpy\.dtype|scipy\.interpolate\._bsplines\.BSpline|scipy\._lib\.array_api_compat\.numpy\._aliases\.asarray"
     r"|sklearn\.(tree\._tree|calibration|_loss\.(loss|link)|gaussian_process\.(kernels|_gpc)|metrics\._(dist_metrics|scorer)"
     r"|neighbors\._(kd|ball)_tree|neural_network\._stochastic_optimizers|ensemble\._hist_gradient_boosting\.predictor"
-    r"|model_selection\._split)\._?[A-Z]\w*"
+    r"|model_selection\._split|utils\._(bunch|metadata_requests)|impute\._iterative|multiclass"
+    r"|cluster\._bisect_k_means)\._?[A-Z]\w*"
+    r"|sklearn\.cluster\._kmeans\._kmeans_single_(lloyd|elkan)|scipy\.sparse\._csr\.csr_(matrix|array)"
+    r"|sklearn\.metrics\._(classification|regression|ranking)\.[a-z]\w*"
 )
 
 

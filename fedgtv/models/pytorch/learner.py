@@ -32,14 +32,10 @@ class TorchLearner(Learner):
         self.network = Network(make_module, settings, schema, every_name)
         self.size, self.has_personal_layers = self.network.coupled.end, bool(settings.personal)
         self.takes_tokens = self.network.trial.input_dtype == torch.int64
-        self._blocks: dict[str, slice] = {}
+        self.blocks = {}
         for name, columns in self.network.coupled.columns.items():
             layer = modules.layer_of(name)
-            self._blocks[layer] = slice(self._blocks.get(layer, columns).start, columns.stop)
-
-    @property
-    def blocks(self) -> dict[str, slice]:
-        return self._blocks
+            self.blocks[layer] = slice(self.blocks.get(layer, columns).start, columns.stop)
 
     def initial(self) -> Array:
         coupled, start = self.network.coupled, np.empty((1, self.size), self.network.numpy_dtype)

@@ -84,7 +84,7 @@ def checksums(tensors: Tensors) -> dict[str, int]:
         dense = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
         return dense.reshape(-1).contiguous().view(torch.uint8).numpy(force=True)
 
-    return {name: crc32(raw(tensor)) for name, tensor in tensors.items()}
+    return {name: crc32(raw(tensor)) for name, tensor in tensors.items() if not nn.parameter.is_lazy(tensor)}
 
 
 def versions(tensors: Tensors) -> dict[str, tuple[int, int]]:

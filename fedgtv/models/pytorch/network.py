@@ -1,5 +1,6 @@
 """The one module that serves all of a node's clients, and where each of its tensors is kept."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -55,7 +56,8 @@ class Network:
                 "the module has no parameter left to couple; for purely local training set alpha=0"
             )
         plain = isinstance(settings.optimizer, str) and settings.optimizer.casefold() == "sgd"
-        self.recipe = None if plain else Recipe(settings.optimizer, settings.learning_rate, trained)
+        with self.seeded(), warnings.catch_warnings():  # an optimiser imports SymPy, which adds a filter
+            self.recipe = None if plain else Recipe(settings.optimizer, settings.learning_rate, trained)
         buffers = dict(module.named_buffers())
         own = personal & buffers.keys() | self._changed_by_training(module)
         self._frozen_sums = modules.checksums(_frozen(module))
@@ -86,8 +88,12 @@ class Network:
         return {name: tensor for name, tensor in self.module.named_parameters() if tensor.requires_grad}
 
     @cached_property
+    def layers(self) -> list[nn.Module]:
+        return list(self.module.modules())
+
+    @cached_property
     def recurrent(self) -> bool:
-        return any(isinstance(layer, nn.RNNBase | torch.jit.ScriptModule) for layer in self.module.modules())
+        return any(isinstance(layer, nn.RNNBase | torch.jit.ScriptModule) for layer in self.layers)
 
     def inputs(self, X: Any) -> Tensor:
         X = X.toarray() if sparse.issparse(X) else X
@@ -106,7 +112,7 @@ class Network:
         if self._mode != (mode := (training, training and one_row)):
             self._mode = mode
             self.module.train(training)
-            for layer in self.module.modules() if one_row else ():
+            for layer in self.layers if one_row else ():
                 if isinstance(layer, BATCH_NORMS):
                     layer.eval()
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.func import functional_call, vmap
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
@@ -125,7 +125,8 @@ class Stack(Loaded):
                 name: tensors[name] for name in self._buffers
             }
 
-        result, updated = vmap(of_client)(self.trained | self._buffers, self._offsets, X, *arguments)
+        with _attributes_kept(network.layers):
+            result, updated = vmap(of_client)(self.trained | self._buffers, self._offsets, X, *arguments)
         self._buffers = {name: tensor.detach() for name, tensor in updated.items()}
         return result
 
@@ -180,6 +181,22 @@ def _embedding(tokens: Tensor, weight: Tensor, padding_idx: int | None = None, *
     if padding_idx is None:
         return vectors
     return torch.where((tokens == padding_idx % len(weight))[..., None], vectors.detach(), vectors)
+
+
+@contextmanager
+def _attributes_kept(layers: list[nn.Module]) -> Iterator[None]:
+    """A tensor that a layer stores under `vmap`, as pruning does with its weight, is of no use outside it."""
+    before = [dict(vars(layer)) for layer in layers]
+    try:
+        yield
+    finally:
+        for layer, kept in zip(layers, before, strict=True):
+            attributes = vars(layer)
+            if any(
+                value is not kept.get(key) and isinstance(value, Tensor) for key, value in attributes.items()
+            ):
+                attributes.clear()
+                attributes.update(kept)
 
 
 @contextmanager

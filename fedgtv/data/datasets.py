@@ -1,0 +1,192 @@
+"""PyTorch datasets and Flower Datasets partitions as rows."""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fedgtv.arrays import Array
+from fedgtv.data.ids import id_hashes
+from fedgtv.data.lazy import LazyFeatures
+from fedgtv.data.limits import check_cells
+from fedgtv.data.randomness import borrowed_generators, generator_states, seed_generators
+from fedgtv.data.rows import Rows
+from fedgtv.data.stacking import as_array, as_features, in_client_order, stack
+from fedgtv.data.summaries import summarise
+from fedgtv.data.targets import fit_target
+from fedgtv.errors import FedGTVWarning, InputError, some, unknown
+
+MOST_LOADED_BYTES = 2**30  # features beyond this stay in their datasets, unless lazy=False
+REREAD_ITEMS = 4  # of each dataset, to notice augmentation that has a generator of its own
+
+
+@dataclass(frozen=True)
+class Source:
+    """One client's dataset of (x, y) pairs, as in PyTorch, or of dicts, as in Flower Datasets."""
+
+    dataset: Any
+    features: Any
+    target: str | None
+    what: str
+
+    @property
+    def indexed(self) -> bool:
+        from torch.utils.data import IterableDataset  # slow to import
+
+        has_methods = hasattr(self.dataset, "__len__") and hasattr(self.dataset, "__getitem__")
+        return has_methods and not isinstance(self.dataset, IterableDataset)
+
+    @property
+    def names_classes(self) -> bool:
+        """Whether the target is a `ClassLabel` of Hugging Face's datasets."""
+        columns = getattr(self.dataset, "features", None)
+        return isinstance(columns, Mapping) and hasattr(columns.get(self.target or "label"), "num_classes")
+
+    def __iter__(self) -> Iterator[tuple[Array, Array]]:
+        if self.indexed:
+            return map(self.item, range(len(self.dataset)))
+        if not hasattr(self.dataset, "__iter__"):
+            raise InputError(f"{self.what} must have __len__ and __getitem__, or __iter__")
+        return map(self._unpack, self.dataset)
+
+    def item(self, number: int) -> tuple[Array, Array]:
+        return self._unpack(self.dataset[number])
+
+    def _unpack(self, item: Any) -> tuple[Array, Array]:
+        if isinstance(item, Mapping):
+            x, y = _unpack_record(item, self.features, self.target or "label")
+        elif not isinstance(item, tuple | list) or len(item) != 2:
+            raise InputError(f"{self.what} must yield (x, y) pairs or dicts")
+        elif self.features is not None or self.target is not None:
+            raise InputError(f"features and target name the keys of dicts, but {self.what} yields pairs")
+        else:
+            x, y = item
+        # A copy, since a dataset may hand out the same memory for each item.
+        return as_array(_without_palette(x), self.what).copy(), as_array(y, self.what).copy()
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Reads an item's features again, and makes sure that they still fit what was read at first."""
+
+    source: Source
+    labels: Array
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def __call__(self, number: int) -> Array:
+        (x, y), what = self.source.item(number), self.source.what
+        if y.ravel().tolist() != [self.labels[number]]:
+            raise InputError(f"item {number} of {what} has changed its label; only features may be random")
+        if (x.shape or (1,)) != self.shape:
+            raise InputError(f"item {number} of {what} has shape {x.shape}, but others {self.shape}")
+        if not np.can_cast(x.dtype, self.dtype):
+            raise InputError(f"item {number} of {what} holds {x.dtype}, but the first item {self.dtype}")
+        if x.dtype.kind == "f" and not np.isfinite(x).all():
+            raise InputError(f"item {number} of {what} has a NaN or infinite value")
+        return x
+
+
+def sources_of(datasets: Any, ids: list[Any], features: Any, target: str | None, what: str) -> list[Source]:
+    ordered = in_client_order(datasets, ids, what, partial=isinstance(datasets, Mapping))
+    return [
+        Source(dataset, features, target, f"the dataset of client {name!r}")
+        for name, dataset in zip(ids, ordered, strict=True)
+    ]
+
+
+def read_rows(sources: Sequence[Source], ids: list[Any], lazy: bool | None, *, test: bool = False) -> Rows:
+    """Go through every item once. The features are kept, or stay in the datasets and are read as needed.
+
+    Unless `lazy` says which, they stay if they are large, or if training rows come out differently each time.
+    """
+    indexed = all(source.indexed for source in sources)
+    if lazy and not indexed:
+        raise InputError(
+            "lazy=True needs datasets with __len__ and __getitem__; an iterable one is read once"
+        )
+    with borrowed_generators():
+        seed_generators(0)
+        untouched = generator_states()
+        Xs, ys, kept = _read(sources, keep=not lazy, may_drop=lazy is None and indexed)
+        random = generator_states() != untouched or (indexed and any(map(_differs_when_reread, sources)))
+    redrawn = random and not test and lazy is not False
+    if redrawn and not indexed:
+        _warn("an iterable dataset is read once, so any augmentation in it is frozen; give it __getitem__")
+    first = next((X[0] for X in Xs if X), np.empty(0))
+    if first.dtype == np.uint8 and first.ndim > 1 and not test:
+        _warn("the images hold uint8 pixels, which are not rescaled; divide by 255, or do so in the module")
+    if (kept and not (redrawn and indexed)) or not any(ys):
+        return stack(Xs, ys, ids, test=test)
+    rows = stack([np.zeros(len(y)) for y in ys], ys, ids, test=test)
+    shape, dtype = first.shape or (1,), as_features(first, "the datasets' features").dtype
+    readers = [Reader(source, rows.of(client)[1], shape, dtype) for client, source in enumerate(sources)]
+    items = np.column_stack([rows.owner, rows.rank])
+    return replace(rows, X=LazyFeatures(readers, id_hashes(ids), items, shape, dtype))
+
+
+def stated_task(sources: Sequence[Source], rows: Rows) -> str | None:
+    """ "classification" where the datasets say so and the labels alone would not."""
+    if rows.y.dtype.kind != "i" or not any(source.names_classes for source in sources):
+        return None
+    inferred = fit_target([summarise(rows, None, None)["target"]], None, None, [])
+    return "classification" if inferred.classes is None else None
+
+
+def _read(
+    sources: Sequence[Source], keep: bool, may_drop: bool
+) -> tuple[list[list[Array]], list[list[Array]], bool]:
+    """Each client's features and targets, and whether all features were kept rather than just the first."""
+    Xs: list[list[Array]] = [[] for _ in sources]
+    ys: list[list[Array]] = [[] for _ in sources]
+    count, shape = 0, None
+    for source, X, y in zip(sources, Xs, ys, strict=True):
+        for features, target in source:
+            count, shape = count + 1, features.shape if shape is None else shape
+            if features.shape != shape:
+                raise InputError(
+                    f"{source.what} has rows of different shapes, {features.shape} after {shape}; "
+                    "pad or resize them to one shape"
+                )
+            if keep and may_drop and count * features.nbytes > MOST_LOADED_BYTES:
+                keep = False
+                for earlier in Xs:
+                    del earlier[1:]
+            if keep and not source.indexed:  # it may never end
+                check_cells(count, features.size, source.what)
+            if keep or not X:
+                X.append(features)
+            y.append(target)
+    return Xs, ys, keep
+
+
+def _differs_when_reread(source: Source) -> bool:
+    numbers = range(min(len(source.dataset), REREAD_ITEMS))
+    return any(source.item(number)[0].tobytes() != source.item(number)[0].tobytes() for number in numbers)
+
+
+def _without_palette(x: Any) -> Any:
+    """The numbers of a palette image are positions in its palette, not colours."""
+    return x.convert("RGB") if hasattr(x, "getpalette") and x.mode in ("P", "PA") else x
+
+
+def _unpack_record(record: Mapping[str, Any], features: Any, target: str) -> tuple[Any, Any]:
+    names = (
+        [features] if isinstance(features, str) else features or [name for name in record if name != target]
+    )
+    for name in (target, *names):
+        if name not in record:
+            raise unknown("column", name, record)
+    if len(names) == 1:
+        return record[names[0]], record[target]
+    if any(np.ndim(record[name]) for name in names):
+        raise InputError(
+            f"only single numbers can be joined into a row; set features to one of {some(names)}"
+        )
+    return [record[name] for name in names], record[target]
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, FedGTVWarning, stacklevel=4)
