@@ -19,6 +19,8 @@ CELLS_AT_ONCE = 2**20
 Sums = dict[str, Array]
 LARGEST = "largest"
 """The one entry of `Sums` that is pooled by its maximum."""
+SHAPES = {"moments": 4, "logs": 2, "clients": 2, LARGEST: 2}
+"""The rows of each entry."""
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,7 @@ class Question:
 def column_sums(rows: Rows, question: Question) -> Sums:
     """A node's sums of deviations from the centres. Of sparse features, only the stored cells count."""
     centres, limits, width = question.centres, question.limits, len(question.centres)
-    sums = {"moments": np.zeros((4, width)), "logs": np.zeros((2, width)), "clients": np.zeros((2, width))}
-    largest = np.zeros((2, width))
+    sums = {name: np.zeros((n_rows, width)) for name, n_rows in SHAPES.items()}
     for part in _parts(rows):
         columns, moments, squares = _by_client(part, centres)
         if limits is not None:
@@ -46,9 +47,9 @@ def column_sums(rows: Rows, question: Question) -> Sums:
         logs = np.log(squares, where=varies, out=np.zeros(squares.shape))
         for name, values in {"moments": moments, "logs": logs, "clients": varies}.items():
             sums[name] += [np.bincount(columns, row, width) for row in values]
-        for most, row in zip(largest, squares, strict=True):
+        for most, row in zip(sums[LARGEST], squares, strict=True):
             np.maximum.at(most, columns, row)
-    return sums | {LARGEST: largest}
+    return sums
 
 
 def fit_scaling(

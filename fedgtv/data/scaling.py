@@ -64,6 +64,13 @@ class Scaling:
             W[:, -1] += self.target_centre - self.centres @ W[:, :-1]
         return W.reshape(V.shape)
 
+    def standardise_gradients(self, G: Array) -> Array:
+        """A function's gradients in v from those in w, both (models, size)."""
+        matrices = self._matrices(G).astype(float)
+        if self.intercept:
+            matrices[:, :-1] -= self.centres[:, None] * matrices[:, -1:]
+        return (matrices * (self.target_scale / self._roots[:, None])).reshape(G.shape)
+
     def restore_metric(self, metric: Array) -> Array:
         """The metric that gives a difference of w the length that `metric` gives the difference of v.
 

@@ -39,7 +39,7 @@ class LinearLearner(Learner):
     ridge_is_given: bool = True
     ridge_is_standardised: bool = False
     """Whether the ridge is on the standardised parameters, and not on those for the encoded rows."""
-    rows_are_standardised: bool = False
+    row_scaling: Scaling | None = None
 
     offers = frozenset({"gradient", "smoothness", "curvature", "metric"})
     convex = True
@@ -50,22 +50,24 @@ class LinearLearner(Learner):
         self.quadratic = isinstance(self.link, SquaredError)
 
     def with_ridge(self, ridge: float) -> "LinearLearner":
-        standardised = self.ridge_is_standardised or self.rows_are_standardised
-        return replace(self, ridge=ridge, ridge_is_standardised=standardised)
+        return replace(self, ridge=ridge)
 
-    def standardised(self) -> "LinearLearner":
-        """The learner for rows that `scaling` has standardised. A ridge that was given keeps its meaning."""
-        standardised = self.ridge_is_standardised or not self.ridge_is_given
-        return replace(self, rows_are_standardised=True, ridge_is_standardised=standardised)
+    def with_standardised_ridge(self) -> "LinearLearner":
+        return replace(self, ridge_is_standardised=True)
+
+    def standardised(self, *, centred: bool = True) -> "LinearLearner":
+        """The learner for rows that `scaling` has standardised. Its ridge keeps its meaning."""
+        scaling = self.scaling and (self.scaling if centred else self.scaling.without_feature_centres())
+        return replace(self, row_scaling=scaling)
 
     @cached_property
     def ridge_form(self) -> RidgeForm:
         """The ridge's term is `ridge` times this form of the parameters."""
         scales, centres = np.ones(self.n_features), np.zeros(self.n_features)
-        if self.scaling and self.ridge_is_standardised and not self.rows_are_standardised:
+        if self.scaling and self.ridge_is_standardised:
             scales, centres = self.scaling.scales, self.scaling.centres
-        elif self.scaling and self.rows_are_standardised and not self.ridge_is_standardised:
-            scales, centres = 1 / self.scaling.scales, -self.scaling.centres / self.scaling.scales
+        if rows := self.row_scaling:
+            scales, centres = scales / rows.scales, (centres - rows.centres) / rows.scales
         # A client with one class only has no minimiser unless its intercept is penalised too.
         return RidgeForm.of(scales, centres, intercept=self.intercept, free_intercept=self.quadratic)
 
