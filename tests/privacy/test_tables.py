@@ -130,6 +130,15 @@ def test_a_clean_table_reads_as_it_does_without_privacy(tmp_path, name):
         np.testing.assert_array_equal(ours.y, theirs.y)
 
 
+def test_a_compressed_file_without_a_header_needs_its_delimiter(tmp_path):
+    pd.DataFrame(records()).to_csv(path := tmp_path / "t.csv.gz", header=False, index=False)
+    options = {"privacy": {"epsilon": 1, "ranges": {"2": [0, 10], "5": [0, 10]}}, "header": False}
+    with pytest.raises(fedgtv.InputError, match="cannot take the delimiter from the rows"):
+        read_private_table(path, "1", "5", **options)
+    train = read_private_table(path, "1", "5", delimiter=",", **options).train
+    assert sorted(train.y) == sorted(float(record[4]) for record in records())
+
+
 @pytest.mark.parametrize(
     ("column", "text", "message"),
     [

@@ -3,13 +3,13 @@
 import csv
 import io
 import unicodedata
-from pathlib import Path
 
 import pandas as pd
 
-from fedgtv.data.io.files import DELIMITERS, WORKBOOKS, File, is_parquet, read_cells, read_lines
-from fedgtv.data.limits import MAX_FILE_BYTES
-from fedgtv.errors import InputError, unknown
+from fedgtv.data.io.csv_text import unescape
+from fedgtv.data.io.files import DELIMITERS, WORKBOOKS, check_delimiter, is_typed, read_cells, read_lines
+from fedgtv.data.io.sources import File, Source
+from fedgtv.errors import InputError
 from fedgtv.support import checks
 
 
@@ -20,29 +20,35 @@ def read_plainly(
     encoding: str | None = None,
     delimiter: str | None = None,
     header_line: int | None = None,
+    header: bool = True,
 ) -> pd.DataFrame:
     """Every filled line below the header is a row, since one cell could make a row look like a footnote."""
-    path = Path(path).expanduser()
-    if is_parquet(path):
-        return read_lines(path, sheet=sheet, encoding=encoding, delimiter=delimiter, header_line=header_line)
-    if delimiter not in (None, *DELIMITERS, " "):
-        raise unknown("delimiter", delimiter, DELIMITERS + " ")
-    line = 1 if header_line is None else checks.whole("header_line", header_line)
-    if sheet is not None or path.suffix.lower() in WORKBOOKS:
+    if is_typed(path):
+        return read_lines(
+            path, sheet=sheet, encoding=encoding, delimiter=delimiter, header_line=header_line, header=header
+        )
+    check_delimiter(delimiter)
+    source, line = Source(path), 1 if header_line is None else checks.whole("header_line", header_line)
+    if not checks.flag("header", header) and header_line is not None:
+        raise InputError("header_line does not apply to a file without a header")
+    if sheet is not None or source.suffix in WORKBOOKS:
         cells = read_cells(path, sheet=sheet, encoding=encoding, delimiters=delimiter or DELIMITERS).loc[
             line:
         ]
+    elif header or delimiter:
+        cells = _split(source, encoding or "utf-8", delimiter, line).apply(unescape)
     else:
-        cells = _split(path, encoding or "utf-8", delimiter, line)
-    if cells.empty or not any(header := [name.strip() for name in cells.iloc[0]]):
-        raise InputError(f"{path} has no header on line {line}; set header_line")
-    rows = cells.iloc[1:].set_axis([name or f"Unnamed: {at}" for at, name in enumerate(header)], axis=1)
+        raise InputError("privacy cannot take the delimiter from the rows of a file without a header; set it")
+    if cells.empty or not any(names := [name.strip() for name in cells.iloc[0]]):
+        raise InputError(f"line {line} of {source} is empty; set header_line")
+    names = [(name or f"Unnamed: {at}") if header else str(at + 1) for at, name in enumerate(names)]
+    rows = cells.iloc[int(header) :].set_axis(names, axis=1)
     rows = rows[(rows != "").any(axis=1)]
     rows.attrs = {"notes": []}
     return rows
 
 
-def _split(path: Path, encoding: str, delimiter: str | None, header_line: int) -> pd.DataFrame:
+def _split(path: Source, encoding: str, delimiter: str | None, header_line: int) -> pd.DataFrame:
     """The header and the records below it, indexed by the line on which each ends."""
     lines = io.StringIO(_text(path, encoding), newline="").readlines()[header_line - 1 :]
     if not lines:
@@ -71,11 +77,10 @@ def _split(path: Path, encoding: str, delimiter: str | None, header_line: int) -
     return pd.DataFrame(rows, pd.Index(numbers, name="line"), dtype="str")
 
 
-def _text(path: Path, encoding: str) -> str:
+def _text(source: Source, encoding: str) -> str:
+    source.check()
     try:
-        if (size := path.stat().st_size) > MAX_FILE_BYTES:
-            raise InputError(f"{path} has {size:,} bytes; the limit is {MAX_FILE_BYTES:,}")
-        text = path.read_bytes().decode(encoding, "replace")
-    except (OSError, LookupError) as error:
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+        text = source.read_bytes().decode(encoding, "replace")
+    except LookupError:
+        raise InputError(f"unknown encoding {encoding!r}") from None
     return unicodedata.normalize("NFC", text.lstrip("\ufeff"))

@@ -63,7 +63,7 @@ def read_private_table(
     client, target, group, task, categorical, attributes, test_share, time, seed, missing, decimal, day_first
         As in `read_table`. The decimal mark is a point unless it is given.
     **file_options
-        `sheet`, `encoding` (by default UTF-8), `delimiter` and `header_line` (by default 1).
+        `sheet`, `encoding` (by default UTF-8), `delimiter`, `header_line` (by default 1) and `header`.
 
     Returns
     -------
@@ -107,7 +107,7 @@ def read_private_table(
 def _open(
     source: Any, client: str | None, notation: Notation, attributes: Any, file_options: dict[str, Any]
 ) -> Table:
-    known = ("sheet", "encoding", "delimiter", "header_line")
+    known = ("sheet", "encoding", "delimiter", "header_line", "header")
     for name in file_options.keys() - set(known):
         raise unknown("table option", name, known)
     if not isinstance(source, pd.DataFrame):
