@@ -109,6 +109,8 @@ class Plan:
         if self.representation:
             return self.representation
         linear = isinstance(self.model or Linear(), LinearModel) and self.privacy is None
+        if not linear and self.privacy is None and schema.n_classes > 2:
+            return as_representation("class_means")  # a gradient would mostly show the class shares
         return as_representation("local_fit" if linear else "gradient")
 
     def check_coupling_is_public(self) -> None:
