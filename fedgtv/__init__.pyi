@@ -1,3 +1,4 @@
+from . import callbacks as callbacks
 from . import clustering as clustering
 from . import datasets as datasets
 from . import graphs as graphs

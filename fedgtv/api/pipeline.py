@@ -15,7 +15,7 @@ from fedgtv.config.options import Plan
 from fedgtv.evaluation.certificates import Certifier
 from fedgtv.evaluation.curves import curve_table
 from fedgtv.evaluation.results import Results, Trained
-from fedgtv.evaluation.scoring import score_fit
+from fedgtv.evaluation.scoring import score_fit, score_notes
 from fedgtv.federation.clients import Clients
 from fedgtv.federation.coordinator import Federation
 from fedgtv.federation.scope import Scope
@@ -41,7 +41,7 @@ def coordinate(federation: Federation, plan: Plan) -> tuple[Results, Model]:
     for place, (name, method) in enumerate(methods.items(), 1):
         clients.shared.memo, clients.shared.latest = {}, None
         clients.place_for(None)
-        work = partial(_baseline if outcomes else _main, clients, name, method)
+        work = partial(train_baseline if outcomes else _main, clients, name, method)
         stage = f"method-{options.max_rounds}-{options.tol}"
         outcomes[name] = work() if place == len(methods) else clients.checkpointed(stage, work)
 
@@ -56,6 +56,7 @@ def coordinate(federation: Federation, plan: Plan) -> tuple[Results, Model]:
         "notes": [
             *notes,
             *(note for one in outcomes.values() for note in one["notes"]),
+            *score_notes(main["figures"]),
             *federation.loss_notes,
         ],
     }
@@ -76,7 +77,7 @@ def coordinate(federation: Federation, plan: Plan) -> tuple[Results, Model]:
     return results, replace(clients, scope=Scope(**main["scope"])).model
 
 
-def _baseline(clients: Clients, name: str, method: Method) -> Outcome:
+def train_baseline(clients: Clients, name: str, method: Method) -> Outcome:
     fit, _, cost = _trained(clients, name, method)
     outcome = _fetched(clients, fit)
     if fit.clusters is not None:
@@ -92,7 +93,9 @@ def _main(clients: Clients, name: str, method: Method) -> Outcome:
     summary, warnings = summarise(clients, fit, graph, rounds, cost["rounds"])
     outcome = _fetched(clients, fit)
     parameters = outcome["arrays"]["parameters"]
-    clusters = find_clusters(clients.excluding(fit.excluded), fit, parameters)
+    plain = clients.mixing(None).excluding(fit.excluded)  # a cluster's model is never a mixture
+    unmixed = replace(fit, models=plain.new_models()) if clients.scope.components else fit
+    clusters = find_clusters(plain, unmixed, parameters)
     labels = clusters.columns.get("cluster")
     outcome = _scored(clients, fit, outcome, fit.clusters if labels is None else labels, cost)
 

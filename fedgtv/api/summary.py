@@ -11,7 +11,7 @@ from fedgtv.config.options import Options, is_word
 from fedgtv.config.privacy import Privacy
 from fedgtv.data import Encoding
 from fedgtv.errors import FedGTVWarning, some
-from fedgtv.evaluation.scoring import judged_rows
+from fedgtv.evaluation.scoring import judged_rows, run_metrics
 from fedgtv.federation.clients import Clients
 from fedgtv.graphs.matrices import quality
 from fedgtv.methods.base import Fit, Method
@@ -30,7 +30,8 @@ def summarise(
         "rows": int(roster.counts.sum()),
         "nodes": len(clients.federation.members),
         "task": clients.schema.task,
-        "metric": "mean squared error" if clients.schema.task == "regression" else "accuracy",
+        "metric": run_metrics(clients)[0].label,
+        "higher_is_better": run_metrics(clients)[0].higher_is_better,
         "scored_on": judged_rows(clients),
         "model": clients.model.name,
         "ridge": clients.learner.ridge,

@@ -24,7 +24,7 @@ from fedgtv.solvers.penalties import Penalty, as_penalty
 from fedgtv.support import checks, plugins
 
 GRAPHS = {"learned": Learned, **RULES}
-CALLBACKS: dict[str, Any] = {}
+CALLBACKS = {"tensorboard": "fedgtv.callbacks:TensorBoard", "mlflow": "fedgtv.callbacks:MLflow"}
 EMBEDDINGS = ("parameters", "representation")
 
 

@@ -25,7 +25,7 @@ from fedgtv.federation.node import Turn
 from fedgtv.federation.operation import Lookup, Operation
 from fedgtv.federation.operations import CandidateLosses, Evaluate, Represent
 from fedgtv.federation.replies import Reply
-from fedgtv.federation.requests import Assign, Copy
+from fedgtv.federation.requests import Assign, AssignLeading, Copy
 from fedgtv.federation.resuming import Loop, repeat
 from fedgtv.federation.roster import Roster
 from fedgtv.federation.rounds import Solution, Task
@@ -176,6 +176,10 @@ class Clients:
         wanted = self.schema.task != "regression" and (True if pseudo_counts is None else pseudo_counts)
         return replace(self, scope=replace(self.scope, class_shares=wanted))
 
+    def mixing(self, components: int | None) -> Self:
+        """A view in which each client's model is a mixture of this many of the run's, or with None is not."""
+        return replace(self, scope=replace(self.scope, components=components))
+
     def excluding(self, clients: Array | None) -> Self:
         """A view in which the marked clients have no rows in `counts`, and no say in a pooled model."""
         return replace(self, excluded=clients)
@@ -230,6 +234,15 @@ class Clients:
         self.federation.tell(lambda node: Assign(self.scope, models.key, **vars(given.of(members[node]))))
         models.note_change(self.scope, given)
         models.owed_bytes, self.shared.latest = self.learner.initial().nbytes, models
+
+    def assign_leading(self, models: Models, parameters: Array) -> None:
+        """Give every client these as its first parameters, such as a network's body. It keeps the rest."""
+        given = np.array(parameters)
+        if given.ndim != 1 or len(given) > self.learner.size:
+            raise InputError(f"assign_leading takes one vector of at most {self.learner.size:,} parameters")
+        self.federation.tell(lambda node: AssignLeading(self.scope, models.key, given))
+        models.note_change(self.scope)
+        models.owed_bytes, self.shared.latest = given.nbytes, models
 
     def fetch(self, models: Models) -> Array:
         """The parameters, of shape (clients, size). A lost client has the initial ones."""

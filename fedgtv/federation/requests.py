@@ -70,6 +70,19 @@ class Assign(Request, name="assign"):
 
 
 @dataclass(frozen=True)
+class AssignLeading(Request, name="assign_leading"):
+    scope: Scope
+    models: str
+    parameters: Array
+
+    def perform(self, node: Node) -> Payload:
+        models = node.models(self.models, self.scope)
+        models.parameters[:, : len(self.parameters)] = self.parameters
+        node.keep(self.models, models)
+        return {}
+
+
+@dataclass(frozen=True)
 class Copy(Request, name="copy"):
     scope: Scope
     source: str

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fedgtv.models.base import Learner, Model
+from fedgtv.models.mixture import MixtureLearner
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,8 @@ class Scope:
     fold: int | None = None
     ridge: float | None = None
     class_shares: bool | Sequence[float] = False
+    components: int | None = None
+    """Where each client's model is a mixture: of how many."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.class_shares, bool):  # a message has made a list of it
@@ -26,7 +29,8 @@ class Scope:
         """The run's learner as this scope has it, on the coordinator and on the nodes alike."""
         if self.class_shares:
             learner = learner.with_class_shares(self._pseudo_counts)
-        return learner if self.ridge is None else learner.with_ridge(self.ridge)
+        learner = learner if self.ridge is None else learner.with_ridge(self.ridge)
+        return learner if self.components is None else MixtureLearner(learner, self.components)
 
     def model(self, model: Model) -> Model:
         """The model that, given to another run, trains as the run's does in this scope."""

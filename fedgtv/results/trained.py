@@ -15,6 +15,7 @@ from fedgtv.data.io.files import find_column
 from fedgtv.errors import InputError, some
 from fedgtv.evaluation.results import Results, Trained
 from fedgtv.models.base import Learner, Model
+from fedgtv.models.mixture import MixtureLearner
 from fedgtv.results.predictions import Predictor
 
 
@@ -98,7 +99,8 @@ class TrainedModels:
         learner = self.model.encoded(self._results.encoding).prepare(self._results.schema)
         if learner.size != (size := self._trained.arrays["parameters"].shape[1]):
             raise InputError(f"this model has {learner.size:,} coupled parameters, but the run has {size:,}")
-        return learner
+        mixture = self._trained.arrays.get("mixture_weights")
+        return learner if mixture is None else MixtureLearner(learner, mixture.shape[1])
 
     @cached_property
     def _positions(self) -> dict[str, int]:
