@@ -35,11 +35,11 @@ def ragged_problem(seed=0, n=8, d=3, classes=0, most_rows=8):
     return Problem(Xs, ys, upper + upper.T)
 
 
-def dense_solution(problem, alpha, weights=None, ridge=0.0, intercept=False):
-    """The normal equations of least squares with the squared penalty."""
+def dense_solution(problem, alpha, weights=None, ridge=0.0, intercept=False, metric=None, rescale=False):
+    """The normal equations of least squares with the squared penalty. `rescale` suits uneven, regular ones."""
     Xs = [np.column_stack([X, np.ones(len(X))]) if intercept else X for X in problem.Xs]
     n, d = len(Xs), Xs[0].shape[1]
-    system = alpha * np.kron(np.diag(problem.A.sum(axis=1)) - problem.A, np.eye(d))
+    system = alpha * np.kron(np.diag(problem.A.sum(axis=1)) - problem.A, _matrix(metric, d))
     right = np.zeros((n, d))
     shrinkage = ridge * np.diag([1.0] * (d - 1) + [not intercept])
     for i, (X, y) in enumerate(zip(Xs, problem.ys, strict=True)):
@@ -47,15 +47,23 @@ def dense_solution(problem, alpha, weights=None, ridge=0.0, intercept=False):
             weight = 1.0 if weights is None else weights[i]
             system[i * d : (i + 1) * d, i * d : (i + 1) * d] += weight * (X.T @ X / len(y) + shrinkage)
             right[i] = weight * X.T @ y / len(y)
+    if rescale:
+        scales = 1 / np.sqrt(system.diagonal())
+        return (scales * np.linalg.solve(system * np.outer(scales, scales), scales * right.ravel())).reshape(
+            n, d
+        )
     return np.linalg.lstsq(system, right.ravel())[0].reshape(n, d)
 
 
-def cvxpy_solution(problem, alpha, loss, penalty, ridge=0.0, classes=1):
+def cvxpy_solution(problem, alpha, loss, penalty, ridge=0.0, classes=1, weights=None, metric=None):
     import cvxpy as cp
 
     n, d = len(problem.Xs), problem.Xs[0].shape[1]
     W = cp.Variable((n, d * classes))
-    objective = ridge * cp.sum_squares(W)
+    weights = np.ones(n) if weights is None else weights
+    values, vectors = np.linalg.eigh(_matrix(metric, d * classes))
+    root = vectors * np.sqrt(values) @ vectors.T
+    objective = ridge * cp.sum_squares(cp.multiply(np.sqrt(weights)[:, None], W))
     for i, (X, y) in enumerate(zip(problem.Xs, problem.ys, strict=True)):
         Z = X @ cp.reshape(W[i], (d, classes), order="C")
         signs = (2.0 * y - 1)[:, None] if classes == 1 else 2 * np.eye(classes)[y] - 1
@@ -67,12 +75,16 @@ def cvxpy_solution(problem, alpha, loss, penalty, ridge=0.0, classes=1):
             total = cp.sum_squares(cp.pos(1 - cp.multiply(signs, Z)))
         else:
             total = cp.sum(cp.log_sum_exp(Z, axis=1)) - cp.sum(cp.multiply(signs > 0, Z))
-        objective += total / len(y)
+        objective += weights[i] * total / len(y)
     phi = {"squared": cp.sum_squares, "l2": cp.norm2, "l1": cp.norm1}[penalty]
     for i, j in zip(*np.nonzero(np.triu(problem.A)), strict=True):
-        objective += alpha * problem.A[i, j] * phi(W[i] - W[j])
+        objective += alpha * problem.A[i, j] * phi(root @ (W[i] - W[j]))
     cp.Problem(cp.Minimize(objective)).solve(cp.SCS, eps=1e-9)
     return W.value
+
+
+def _matrix(metric, size):
+    return np.eye(size) if metric is None else np.diag(metric) if np.ndim(metric) == 1 else metric
 
 
 class LeastSquares:

@@ -100,7 +100,7 @@ def _solve_warnings(clients: Clients, fit: Fit, graph: sparse.csr_array) -> list
     ):
         texts.append(
             f"GTVMin did not converge in {solution.rounds:,} rounds (residual {solution.residual:.1e}, "
-            f"tol {clients.plan.options.tol:g}); raise max_rounds."
+            f"tol {clients.plan.options.tol:g}); {solution.cause or 'raise max_rounds'}."
         )
     return texts
 

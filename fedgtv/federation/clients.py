@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from fedgtv.arrays import Array
-from fedgtv.config.options import Plan
+from fedgtv.config.options import Plan, is_word
 from fedgtv.data import Encoding
 from fedgtv.errors import InputError
 from fedgtv.federation import rounds as gtvmin_rounds
@@ -34,6 +34,7 @@ from fedgtv.graphs.choice import as_representation
 from fedgtv.models.base import Learner, Model, Schema
 from fedgtv.solvers.base import Solver
 from fedgtv.solvers.choice import choose_solver
+from fedgtv.solvers.weights import checked_client_weights, checked_penalty_weights
 
 
 @dataclass(frozen=True)
@@ -335,6 +336,8 @@ class Clients:
         graph: sparse.csr_array,
         alpha: float,
         *,
+        penalty_weights: Array | None = None,
+        client_weights: Array | None = None,
         tol: float | None = None,
         max_rounds: int | None = None,
         final: bool = False,
@@ -348,6 +351,10 @@ class Clients:
         graph : sparse matrix of shape (clients, clients)
             Symmetric, with positive weights and an empty diagonal.
         alpha : float
+        penalty_weights : array of shape (size,) or (size, size), optional
+            M in the penalty, positive definite. By default those given to the run, or ones.
+        client_weights : array of shape (clients,), optional
+            A factor on each client's loss. By default those given to the run, or ones.
         tol : float, optional
             By default the run's.
         max_rounds : int, optional
@@ -357,6 +364,7 @@ class Clients:
         """
         coupling = sparse.csr_array(graph * alpha if alpha else graph.shape)
         solver, limit = self._solver_and_limit(bool(coupling.nnz), max_rounds, final)
+        penalty_weights, client_weights = self.weights(penalty_weights, client_weights)
         if self.observer:
             self.observer.begin()
         task = Task(
@@ -364,16 +372,32 @@ class Clients:
             coupling,
             self.scope,
             models,
-            self.learner.initial(),
+            self.learner,
             self.plan.options.tol if tol is None else tol,
             limit,
             final,
             edge_bytes=self._edge_bytes,
             after_round=lambda: self._ends_after(None, models),
             fetch=lambda: self.fetch(models),
+            penalty=self.plan.penalty,
+            penalty_weights=penalty_weights,
+            client_weights=client_weights,
+            all_honest=bool(self.scored.all()),
         )
         models.owed_bytes, self.shared.latest = 0, models
         return gtvmin_rounds.solve(self.federation, task)
+
+    def weights(self, penalty_weights: Any = None, client_weights: Any = None) -> tuple[Any, Any]:
+        """The checked weights that `solve` would use, each None where it is all ones."""
+        options = self.plan.options
+        if penalty_weights is None and not is_word(options.penalty_weights, "auto"):
+            penalty_weights = options.penalty_weights
+        if client_weights is None and not is_word(options.client_weights, "auto"):
+            client_weights = options.client_weights
+        return (
+            checked_penalty_weights(penalty_weights, self.learner),
+            checked_client_weights(client_weights, self.n_clients),
+        )
 
     def place_for(self, graph: sparse.csr_array | None) -> None:
         """Move clients between nodes, where a simulation allows it, so that few edges of `graph` cross."""

@@ -1,40 +1,56 @@
-"""The coordinator's side of GTVMin rounds: it relays vectors along edges and adds up a few scalars."""
+"""The coordinator's side of GTVMin rounds: it runs them, decides when they end, and keeps checkpoints."""
 
 import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import count
-from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from fedgtv.arrays import Array
-from fedgtv.federation.coordinator import Federation, Shapes
+from fedgtv.federation import inspections
+from fedgtv.federation.coordinator import Federation
 from fedgtv.federation.handles import Models
 from fedgtv.federation.messages import Payload
 from fedgtv.federation.node import Request
 from fedgtv.federation.requests import Load
+from fedgtv.federation.routes import NodeLostError, Relay
 from fedgtv.federation.scope import Scope
 from fedgtv.federation.steps import Begin, Boundary, End, Restore, Snapshot, Step, divergence
-from fedgtv.solvers.base import Progress, Scalars, Solver, dot
+from fedgtv.models.base import Learner
+from fedgtv.solvers.base import Progress, Scalars, Solver
 from fedgtv.solvers.choice import solver_name
+from fedgtv.solvers.coarse import PerPatch
+from fedgtv.solvers.distance import EPSILON
+from fedgtv.solvers.penalties import Penalty, is_squared
 
 DIVERGED = 1e8  # a residual this many times the first one is divergence
+LEAST_RESIDUAL = 64 * EPSILON  # relative; rounding lets no solver go much lower
+PATIENCE = 50  # rounds; a residual that has not fallen in twice its age and this many more has stalled
 WARM_START = "warm start"  # the checkpoint that a solve of format version 1 is migrated to
+STOPPED_EARLY = "the solver stopped by a rule of its own, away from the solution"
+SOLVE_REQUESTS = (
+    *(Boundary, Begin, Step, End),
+    *(inspections.Survey, inspections.Measure, inspections.Fused, inspections.Propose),
+)
+"""All that a solve without checkpoints asks of a node. They reach rows only through `Node.losses`."""
 _versions = count()
 
 
 @dataclass(frozen=True)
 class Solution:
-    """How a solve ended. `residual` is relative, as `tol` is."""
+    """How a solve ended. `residual` is relative, as `tol` is.
+
+    `cause` says why it did not converge, where more rounds are not the whole remedy.
+    """
 
     solver: Solver
     rounds: int
     converged: bool
     residual: float
+    cause: str | None = None
 
 
 @dataclass(frozen=True)
@@ -48,7 +64,7 @@ class Task:
     coupling: sparse.csr_array
     scope: Scope
     models: Models
-    initial: Array
+    learner: Learner
     tol: float
     max_rounds: int
     final: bool
@@ -57,38 +73,16 @@ class Task:
     after_round: Callable[[], bool]
     """Whether to stop."""
     fetch: Callable[[], Array]
-
-
-@dataclass(frozen=True)
-class Route:
-    """A node's rows of the coupling, which outsiders its clients hear, and which of its clients are heard."""
-
-    coupling: sparse.csr_array
-    outsiders: Array
-    boundary: Array
-
-    @classmethod
-    def of(cls, coupling: sparse.csr_array, members: Array) -> "Route":
-        if len(members) == coupling.shape[0]:
-            return cls(coupling, members[:0], members[:0])
-        rows = coupling[members]
-        place = np.minimum(np.searchsorted(members, rows.indices), len(members) - 1)
-        outside = members[place] != rows.indices
-        outsiders, ranks = np.unique(rows.indices[outside], return_inverse=True)
-        place[outside] = len(members) + ranks
-        local = sparse.csr_array(
-            (rows.data, place, rows.indptr), (len(members), len(members) + len(outsiders))
-        )
-        return cls(local, outsiders, np.unique(np.repeat(members, np.diff(rows.indptr))[outside]))
-
-
-class NodeLostError(Exception):
-    """The graph has changed under a solve."""
+    penalty: Penalty
+    penalty_weights: Array | None = None
+    client_weights: Array | None = None
+    all_honest: bool = True
+    """Without it the objective has no minimiser that a result could be verified against."""
 
 
 @dataclass
 class Rounds:
-    """One solve. `sent` holds the latest vector of every client that has a neighbour on another node."""
+    """One solve. `residuals` holds squared ones, and the "target" that verification has lowered."""
 
     federation: Federation
     task: Task
@@ -96,15 +90,15 @@ class Rounds:
     round: int = 0
     earlier_rounds: int = 0
     """Those that led to a warm start from a checkpoint."""
-    sums: dict[str, float] = field(default_factory=dict)
+    sums: Scalars = field(default_factory=dict)
     memory: Scalars = field(default_factory=dict)
     residuals: dict[str, float] = field(default_factory=dict)
+    distance: float = math.nan
+    cause: str | None = None
 
     def __post_init__(self) -> None:
-        members, initial = self.federation.members, self.task.initial
-        self.routes = {node: Route.of(self.coupling, clients) for node, clients in members.items()}
-        self.sent = np.zeros((self.coupling.shape[0] * (len(members) > 1), len(initial)), initial.dtype)
-        self.identity = [self.federation.history.position, len(self.routes)]
+        self.relay = Relay(self.federation, self.coupling, self.task.learner.initial())
+        self.identity = [self.federation.history.position, len(self.relay.routes)]
         self.began = len(self.federation.history)
         self.checkpoint = "final" if self.task.final else "solve"
 
@@ -116,159 +110,191 @@ class Rounds:
         while True:
             if not stop and (checkpoints.due or self._saves_after(self.round)):
                 self._save()
-            target = task.tol**2 * self.residuals["reference"]
-            order = task.solver.coordinator_step(
-                Progress(self.round, self.sums, self.memory, target, self._crossing)
-            )
-            rounds = self.earlier_rounds + self.round
+            order, rounds = self._next_order(), self.earlier_rounds + self.round
             if order is None or stop or rounds >= task.max_rounds:
-                return Solution(task.solver, rounds, order is None, self._relative_residual())
+                break
             self._step(order)
             stop = task.after_round()
+        if order is not None and rounds >= task.solver.default_rounds and self._verifiable:
+            self.cause = inspections.verify(self.relay, task.tol).slow_cause
+        accept = self._fuses and inspections.fusing_pays(self.relay)
+        self.federation.tell(lambda node: End(accept))
+        if accept:
+            task.models.note_change(task.scope)
+        return Solution(task.solver, rounds, order is None and not self.cause, self._shown(), self.cause)
+
+    @property
+    def _verifiable(self) -> bool:
+        solver, learner = self.task.solver, self.task.learner
+        has_minimiser = learner.convex and "gradient" in learner.offers and self.task.all_honest
+        return has_minimiser and not solver.measures_distance
+
+    @property
+    def _fuses(self) -> bool:
+        task = self.task
+        has_duals = task.solver.has_coarse_level and type(task.solver).saddle_point is not Solver.saddle_point
+        return bool(task.final and has_duals and self.coupling.nnz and not is_squared(task.penalty))
+
+    def _next_order(self) -> Scalars | None:
+        """The solver's order, or None at the end. Its claim to have converged must stand verification."""
+        task, residuals = self.task, self.residuals
+        while True:
+            target = min(task.tol**2 * residuals["reference"], residuals.get("target", math.inf))
+            shared = self.relay.crossing, task.tol, task.learner.quadratic, self.relay.coarse
+            stalled = "target" in residuals and self.round > 2 * residuals["least at"] + PATIENCE
+            progress = Progress(self.round, self.sums, self.memory, target, *shared)
+            order = None if stalled else task.solver.coordinator_step(progress)
+            self.cause = progress.cause
+            if not math.isnan(progress.distance):
+                self.distance = min(progress.distance, 1.0)
+            if order is not None or not self._verifiable:
+                return order
+            verdict, last = inspections.verify(self.relay, task.tol), residuals.get("last", math.inf)
+            least = LEAST_RESIDUAL**2 * residuals["reference"]
+            if verdict.excess <= 1 or stalled or not least < last <= target:
+                own_rule = verdict.obstacle and last > target and not stalled
+                self.cause = STOPPED_EARLY if own_rule else verdict.obstacle
+                self.distance = min(verdict.distance, 1.0) if self.cause else math.nan
+                return None
+            residuals["target"] = max(last / (2 * verdict.excess), least)
 
     def _saves_after(self, number: int) -> bool:
         last = self.earlier_rounds + number >= self.task.max_rounds
         return last and self.task.final and self.federation.history.checkpoints.folder is not None
 
     def _begin(self) -> None:
-        federation, task, routes = self.federation, self.task, self.routes
+        task, relay = self.task, self.relay
         self._load_warm_start()
-        if len(self.sent) and task.models.assigned:
-            self.sent[:] = task.models.assigned.picked
-        elif any(len(route.boundary) for route in routes.values()):
+        if len(relay.sent) and task.models.assigned:
+            relay.sent[:] = task.models.assigned.picked
+        elif any(len(route.boundary) for route in relay.routes.values()):
             # Only nodes need this trip: between clients these vectors are the first round's messages.
-            places = {
-                n: np.searchsorted(federation.members[n], route.boundary) for n, route in routes.items()
-            }
-            replies = federation.ask(lambda n: Boundary(task.scope, task.models.key, places[n]), self._shapes)
-            if len(replies) < len(routes):
+            places = {n: np.searchsorted(route.members, route.boundary) for n, route in relay.routes.items()}
+            replies = self.federation.ask(
+                lambda node: Boundary(task.scope, task.models.key, places[node]), relay.boundary_shapes
+            )
+            if len(replies) < len(relay.routes):
                 raise NodeLostError
-            for node, reply in replies.items():
-                self.sent[routes[node].boundary] = reply["send"]
-        self._round_trip(lambda node, heard: Begin(self._problem(node), heard))
+            relay.gather(replies, relay.sent)
+        problems = self._problems()
+        self._round_trip(lambda node, heard: Begin(problems[node], heard), 0)
 
     def _load_warm_start(self) -> None:
         federation, models = self.federation, self.task.models
         saved = federation.history.checkpoints.load(WARM_START) if self.task.final else None
-        if saved and [len(part["parameters"]) for part in saved["nodes"]] == list(
-            map(len, federation.members.values())
-        ):
-            parts = dict(zip(self.routes, saved["nodes"], strict=True))
+        sizes = [len(members) for members in federation.members.values()]
+        if saved and [len(part["parameters"]) for part in saved["nodes"]] == sizes:
+            parts = dict(zip(self.relay.routes, saved["nodes"], strict=True))
             federation.tell(lambda node: Load(models.key, state={}, **parts[node]))
             models.note_change(self.task.scope)
             self.earlier_rounds = saved["rounds"]
 
     def _step(self, order: Scalars) -> None:
-        order = {**order, "round": self.round + 1}
-        self._round_trip(lambda node, heard: Step(order, heard))
+        relay = self.relay
+        tables = {name: value.rows for name, value in order.items() if isinstance(value, PerPatch)}
+        order = {name: value for name, value in order.items() if name not in tables} | {
+            "round": self.round + 1
+        }
+        patches = relay.new_patches() if self.task.solver.has_coarse_level else {}
+
+        def request(node: int, heard: Array) -> Step:
+            by_patch = {name: rows[relay.patch_routes[node].patches] for name, rows in tables.items()}
+            return Step(order, heard, by_patch, patches.get(node))
+
+        self._round_trip(request, len(tables))
         if self.residuals.get("last", 0) > DIVERGED**2 * self.residuals.get("first", math.inf):
             worst = np.abs(self.task.fetch()).max(axis=1).argmax()
             raise divergence(self.federation.roster.ids[worst], self.round, self.task.solver.remedy)
 
-    def _round_trip(self, request: Callable[[int, Array], Request]) -> None:
-        federation = self.federation
+    def _round_trip(self, request: Callable[[int, Array], Request], corrections: int) -> None:
+        task, relay = self.task, self.relay
         if self._saves_after(self.round + 1):  # request the state with the last round, to save a round trip
-            federation.prefetch(Snapshot())
-        self.task.models.note_change(self.task.scope)
-        replies = federation.ask(
-            lambda node: request(node, self.sent[self.routes[node].outsiders]), self._shapes
+            self.federation.prefetch(Snapshot())
+        task.models.note_change(task.scope)
+        replies = relay.ask(
+            lambda n: request(n, relay.sent[relay.routes[n].outsiders]), relay.boundary_shapes
         )
-        for node, reply in replies.items():
-            if not _are_scalars(reply.get("sums")):
-                federation.lose(node, "its reply has no proper 'sums'")
-        if len(federation.members) < len(self.routes):
-            raise NodeLostError
         self.round += 1
-        self.sums = {}
-        for node, reply in replies.items():
-            if len(self.routes[node].boundary):
-                self.sent[self.routes[node].boundary] = reply["send"]
-            for name, value in reply["sums"].items():
-                so_far = self.sums.get(name, 0.0)
-                self.sums[name] = max(so_far, value) if name.startswith("max_") else so_far + value
-        self._note_residuals()
+        relay.gather(replies, relay.sent)
+        self.sums = relay.add_up(replies)
+        shown = self._shown() if self._note_residual() or task.solver.measures_distance else math.nan
+        # For a correction, each client has sent the coordinator one vector and gets one back.
+        coarse_bytes = 2 * corrections * self.coupling.shape[0] * relay.sent.shape[1] * relay.sent.itemsize
+        self.federation.history.record(
+            task.edge_bytes(self.coupling, self.round, self.began) + coarse_bytes, shown
+        )
 
-    def _note_residuals(self) -> None:
+    def _note_residual(self) -> bool:
+        residuals = self.residuals
         if "reference" in self.sums:
-            self.residuals["reference"] = self.sums.pop("reference") or 1.0
-        residual = self.sums.get("residual", self.sums.get("estimate"))
-        if residual is not None:
-            self.residuals["last"] = residual
-            self.residuals.setdefault("first", max(residual, self.residuals["reference"]))
-        shown = math.nan if residual is None else self._relative_residual()
-        self.federation.history.record(self.task.edge_bytes(self.coupling, self.round, self.began), shown)
+            residuals["reference"] = self.sums.pop("reference") or 1.0
+        if (residual := self.sums.get("residual", self.sums.get("estimate"))) is None:
+            return False
+        residuals["last"] = residual
+        residuals.setdefault("first", max(residual, residuals["reference"]))
+        if residual < residuals.get("least", math.inf) / 2:
+            residuals["least"], residuals["least at"] = residual, self.round
+        return True
 
-    def _relative_residual(self) -> float:
+    def _shown(self) -> float:
+        """The distance where it is known, and otherwise the solver's residual."""
+        if not math.isnan(self.distance):
+            return self.distance
         return math.sqrt(self.residuals.get("last", math.nan) / self.residuals["reference"])
 
-    def _shapes(self, node: int) -> Shapes:
-        return {"send": (len(self.routes[node].boundary), self.sent.shape[1])}
-
-    def _problem(self, node: int) -> Payload:
-        route, task = self.routes[node], self.task
+    def _problems(self) -> dict[int, Payload]:
+        task, factors = self.task, self.task.client_weights
+        patches = self.relay.new_patches() if task.solver.has_coarse_level else {}
         return {
-            "scope": vars(task.scope),
-            "models": task.models.key,
-            "coupling": route.coupling,
-            "outsiders": route.outsiders,
-            "solver": solver_name(task.solver),
-            "has_edges": bool(self.coupling.nnz),
-            "began": self.began,
-            "version": next(_versions),
+            node: {
+                "scope": vars(task.scope),
+                "models": task.models.key,
+                "coupling": route.coupling,
+                "outsiders": route.outsiders,
+                "penalty_weights": task.penalty_weights,
+                "client_weights": None if factors is None else factors[route.members],
+                "patches": patches.get(node),
+                "solver": solver_name(task.solver),
+                "has_edges": bool(self.coupling.nnz),
+                "began": self.began,
+                "version": next(_versions),
+            }
+            for node, route in self.relay.routes.items()
         }
-
-    @cached_property
-    def _crossing_edges(self) -> sparse.csr_array:
-        host = np.zeros(len(self.sent), int)
-        for index, members in enumerate(self.federation.members.values()):
-            host[members] = index
-        edges = self.coupling.tocoo()
-        keep = host[edges.row] < host[edges.col]
-        return sparse.csr_array((edges.data[keep], (edges.row[keep], edges.col[keep])), edges.shape)
-
-    def _crossing(self) -> float:
-        return 2 * dot(self.sent, self._crossing_edges @ self.sent) if len(self.routes) > 1 else 0.0
 
     def _save(self) -> None:
         replies = self.federation.ask(
             lambda node: Snapshot(), sound=lambda node, reply: isinstance(reply.get("state"), dict)
         )
-        if len(replies) < len(self.routes):
+        if len(replies) < len(self.relay.routes):
             raise NodeLostError
-        kept = ("identity", "round", "earlier_rounds", "sums", "memory", "residuals", "sent")
-        own = {name: getattr(self, name) for name in kept}
-        self.federation.history.save(
-            self.checkpoint, {"own": own, "states": [reply["state"] for reply in replies.values()]}
-        )
+        kept = ("identity", "round", "earlier_rounds", "sums", "memory", "residuals", "distance")
+        tree = {"own": {name: getattr(self, name) for name in kept}, "sent": self.relay.sent}
+        tree |= {"coarse": self.relay.coarse.kept, "states": [reply["state"] for reply in replies.values()]}
+        self.federation.history.save(self.checkpoint, tree)
 
     def _resume(self) -> bool:
-        history = self.federation.history
+        history, relay = self.federation.history, self.relay
         saved = history.checkpoints.load(self.checkpoint)
         if saved is None or saved["own"]["identity"] != self.identity:
             return False
         vars(self).update(history.rewind_to(saved)["own"])
-        states = dict(zip(self.routes, saved["states"], strict=True))
-        self.federation.tell(lambda node: Restore(self._problem(node), states[node]))
+        relay.sent, relay.coarse.kept = saved["sent"], saved["coarse"]
+        states, problems = dict(zip(relay.routes, saved["states"], strict=True)), self._problems()
+        self.federation.tell(lambda node: Restore(problems[node], states[node]))
         self.task.models.note_change(self.task.scope)
         return True
 
 
 def solve(federation: Federation, task: Task) -> Solution:
     """Run the task's rounds. If a node is lost, go on without its clients from where the others stand."""
-    coupling, solution = task.coupling, None
-    while solution is None:
+    coupling = task.coupling
+    while True:
         if len(federation.lost):
             alive = sparse.diags_array(
-                np.isin(np.arange(coupling.shape[0]), federation.lost, invert=True) * 1.0
+                1.0 * np.isin(np.arange(coupling.shape[0]), federation.lost, invert=True)
             )
             coupling = sparse.csr_array(alive @ coupling @ alive)
         with suppress(NodeLostError):
-            solution = Rounds(federation, task, coupling).run()
+            return Rounds(federation, task, coupling).run()
         federation.tell(lambda node: End())
-    return solution
-
-
-def _are_scalars(sums: Any) -> bool:
-    return isinstance(sums, dict) and all(
-        isinstance(v, int | float) and math.isfinite(v) for v in sums.values()
-    )

@@ -8,11 +8,14 @@ from typing import Any, ClassVar
 import numpy as np
 
 from fedgtv.arrays import Array
+from fedgtv.solvers.coarse import CoarseLevel
 from fedgtv.solvers.problem import Heard, Problem
 
 State = dict[str, Array]
 """A node's memory. "w" is its clients' solution so far, and "send" what their neighbours hear next."""
 Scalars = dict[str, Any]
+Report = dict[str, Any]
+"""What a node returns from a round: numbers, and for the coarse level `PerPatch` rows."""
 
 
 @dataclass
@@ -21,13 +24,29 @@ class Progress:
 
     `sums` adds up the nodes' reports; names that start with "max_" take the maximum. `target` is the squared
     residual to reach, and `crossing()` is alpha sum A_ij v_i'v_j over the directed edges between nodes.
+    A solver that `measures_distance` sets `distance`, which is relative as `tol` is, and `cause`: why it is
+    slow or, if it stops, why it has not converged.
     """
 
     round: int
-    sums: dict[str, float]
+    sums: Scalars
     memory: Scalars
     target: float
     crossing: Callable[[], float]
+    tol: float
+    quadratic: bool
+    coarse: CoarseLevel
+    distance: float = np.nan
+    cause: str | None = None
+
+
+@dataclass(frozen=True)
+class Saddle:
+    """A vector for each column of the coupling, a dual for each of `edges_of`, and the duals' step size."""
+
+    vectors: Array
+    duals: Array
+    sigma: float
 
 
 class Solver(ABC):
@@ -46,12 +65,16 @@ class Solver(ABC):
     """
     applies_weights: ClassVar[bool] = False
     """Whether it reads `Problem.metric`, and so works on the parameters themselves."""
+    measures_distance: ClassVar[bool] = False
+    """Whether it knows its distance to the solution. Any other solver's claim to be there is verified."""
+    has_coarse_level: Any = False
+    """Whether it reads `Problem.patches`. With a `saddle_point`, fused clients are averaged at the end."""
     default_rounds: ClassVar[int] = 20_000
     remedy: ClassVar[str] = "check the model's gradient and the scale of the data"
     """What to change if it diverges."""
 
     @abstractmethod
-    def node_step(self, problem: Problem, state: State, heard: Heard, order: Scalars) -> dict[str, float]:
+    def node_step(self, problem: Problem, state: State, heard: Heard, order: Scalars) -> Report:
         """Advance `state`, replacing arrays that the solver did not make rather than writing into them.
 
         In the first round `state` holds only "w" and "send", both the start, and `order` only "round".
@@ -62,6 +85,10 @@ class Solver(ABC):
     def coordinator_step(self, progress: Progress) -> Scalars | None:
         """The global scalars of the next round, or None once the solution is reached."""
         return None if progress.sums.get("residual", np.inf) <= progress.target else {}
+
+    def saddle_point(self, state: State) -> Saddle | None:
+        """Where a primal-dual solver stands. With it, the distance to the solution can be measured."""
+        return None
 
 
 def dot(A: Array, B: Array) -> float:

@@ -6,6 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from fedgtv.arrays import Array
+from fedgtv.solvers.penalties import Penalty
 from fedgtv.solvers.problem import Problem
 
 
@@ -20,6 +21,12 @@ class Edges:
     gather: sparse.csr_array
     weights: Array
     share: Array
+    ends: Array
+    """(edges, 2): the columns of each edge."""
+
+    def penalty(self, penalty: Penalty, differences: Array) -> float:
+        """This node's part of the objective's penalty term."""
+        return float((self.share * self.weights) @ penalty.value(differences))
 
     def total(self, A: Array) -> float:
         """This node's part of the sum of squares of a vector per edge."""
@@ -32,10 +39,34 @@ def edges_of(problem: Problem) -> Edges:
         keep = own < other
         own, other = own[keep], other[keep]
         sign = np.where(problem.positions[own] < problem.positions[other], 1.0, -1.0)
-        entries = np.column_stack([sign, -sign]).ravel(), np.column_stack([own, other]).ravel()
+        ends = np.column_stack([own, other])
+        entries = np.column_stack([sign, -sign]).ravel(), ends.ravel()
         shape = len(own), problem.coupling.shape[1]
         incidence = sparse.csr_array((*entries, 2 * np.arange(len(own) + 1)), shape)
         share = np.where(other < problem.n_clients, 1.0, 0.5)
-        return Edges(incidence, incidence.T.tocsr()[: problem.n_clients], problem.coupling.data[keep], share)
+        gather = incidence.T.tocsr()[: problem.n_clients]
+        return Edges(incidence, gather, problem.coupling.data[keep], share, ends)
 
     return problem.memo("edges", None, build)
+
+
+def squared_coupling(problem: Problem, X: Array, *, by_edge: bool) -> tuple[Array, float]:
+    """The squared penalty's gradient for the own clients and their part of its value, from a row a column.
+
+    Differences `by_edge` lose no digits at any alpha. Sums over neighbours are three times as fast.
+    """
+    if by_edge:
+        edges = edges_of(problem)
+        differences = edges.incidence @ X
+        return edges.gather @ (2 * edges.weights[:, None] * differences), edges.penalty(
+            problem.penalty, differences
+        )
+    if not problem.coupling.nnz:
+        return np.zeros((problem.n_clients, X.shape[1])), 0.0
+    X = X - X[problem.degree.argmax()]  # a common offset would cost digits
+    own, squares = X[: problem.n_clients], np.einsum("ij,ij->i", X, X)
+    pull = problem.coupling @ X
+    pull -= problem.degree[:, None] * own
+    pull *= -2
+    surplus = (problem.coupling @ squares).sum() - problem.degree @ squares[: len(own)]
+    return pull, float(np.einsum("ij,ij->", own, pull) + surplus) / 2

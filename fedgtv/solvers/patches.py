@@ -6,7 +6,7 @@ from scipy.sparse.csgraph import connected_components, reverse_cuthill_mckee
 
 from fedgtv.arrays import Array, keyed_uniform
 
-PATCH_SIZE = 8  # a smaller patch joins a neighbour
+PATCH_SIZE = 5  # a smaller patch joins a neighbour
 WEAK_EDGE = 0.01  # a patch does not grow over edges lighter than this share of its clients' mean degree
 FREE_OPERATIONS = 1e8  # a coarse problem of any graph may cost this much to factorise
 OPERATIONS_PER_NUMBER = 200  # and beyond that, this much for each number that a round reads

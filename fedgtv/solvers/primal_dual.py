@@ -5,69 +5,151 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedgtv.solvers.base import Progress, Scalars, Solver, State, divide_rows, dot
+from fedgtv.arrays import Array
+from fedgtv.solvers import second_order
+from fedgtv.solvers.base import Progress, Report, Saddle, Scalars, Solver, State, divide_rows, dot
+from fedgtv.solvers.coarse import PerPatch
 from fedgtv.solvers.edges import edges_of
 from fedgtv.solvers.problem import Heard, Problem
+from fedgtv.support import checks
 
 CHECK_EVERY = 5
-FIRST_EPOCH = 10
-EPOCH_GROWTH = 1.15  # the balance changes ever more rarely, so that the iteration settles
+EPOCH, EPOCH_GROWTH = 5, 1.2  # the dual step changes ever more rarely, so that the iteration settles
+STIFF = 100  # the stiffness from which the coarse level saves more rounds than it costs
+COARSE_SHARE = 0.3  # of a step; the clients' own steps take the rest, so together they never overshoot
+RELAXATION = 1.8  # nearly halves the rounds, but is safe only with an exact proximal step
+LARGEST_GROWTH = 1e6  # of the dual step, which would rise for ever once all clients are fused
 
 
 @dataclass(frozen=True)
 class PrimalDual(Solver):
-    """u = prox(u + B(2 w - w_last) / (2 s)), then w = prox_{tau L}(w - tau B'u) with tau_i = s / edge count.
+    """u = prox(u + sigma B(2 w - w_last)), then w -= P^-1 (grad L + B'u), with P above H + sigma B'B.
 
-    B is the incidence matrix, and both ends of an edge keep the same dual u. The coordinator adapts the
-    balance s. The residual joins the two optimality conditions, grad L + B'u = 0 and u = prox(u + Bw), and is
-    zero only at a solution.
+    B is the incidence matrix, and both ends of an edge keep the same dual u. P is each client's H_i plus
+    2 sigma times its edge count and, where the edges are stiff, the coarse level. The coordinator adapts
+    sigma. The residual joins the two optimality conditions, grad L + B'u = 0 and u = prox(u + sigma B w).
+
+    Parameters
+    ----------
+    coarse : bool
+        Whether the coordinator may move whole components and patches of clients from their summed residuals,
+        and at the end average the clients that the penalty has fused.
     """
+
+    coarse: bool = True
 
     needs = ("gradient",)
     squared_only = False
     convex_only = True
 
-    def node_step(self, problem: Problem, state: State, heard: Heard, order: Scalars) -> dict[str, float]:
-        edges, balance = edges_of(problem), order.get("balance", 1.0)
-        W = state["w"] = state["send"]
-        if "u" not in state:
+    def __post_init__(self) -> None:
+        checks.flag("coarse", self.coarse)
+
+    @property
+    def has_coarse_level(self) -> bool:
+        return self.coarse
+
+    def saddle_point(self, state: State) -> Saddle:
+        return Saddle(state["x"], state["u"], float(state["sigma"][0]))
+
+    def node_step(self, problem: Problem, state: State, heard: Heard, order: Scalars) -> Report:
+        edges, losses, n = edges_of(problem), problem.losses, problem.n_clients
+        X, sigma = heard.stacked, order.get("sigma", 0.5)
+        if "correction" in order:
+            X = X + problem.patches.spread(order["correction"])
+        W = state["w"] = state["send"] = X[:n]
+        state["x"], state["sigma"] = X, np.array([sigma])
+        if order["round"] == 1:
             state["u"] = state["u_mark"] = np.zeros((len(edges.weights), W.shape[1]))
-            state["base"], state["w_mark"] = heard.stacked, W
-        step = 1 / (2 * balance)
-        ascent = edges.incidence @ (step * (2 * heard.stacked - state["base"]))
+            if self.coarse and second_order.has_bound(losses):
+                return _survey(problem) | {"gradient": problem.patches.sum(losses.gradient(W))}
+        if "base" not in state:
+            state["base"] = state["mark"] = X
+        ascent = edges.incidence @ (sigma * (2 * X - state["base"]))
         ascent += state["u"]
-        U = problem.penalty.dual_prox(ascent, edges.weights, step)
-        force = edges.gather @ U
-        sums = {}
-        if order["round"] % CHECK_EVERY == 1:
-            stationarity = problem.losses.gradient(W) + force
-            moved = problem.penalty.dual_prox(U + edges.incidence @ heard.stacked, edges.weights, 1.0)
-            sums["primal"], sums["dual"] = dot(stationarity, stationarity), edges.total(U - moved)
-            sums["residual"] = sums["primal"] + sums["dual"]
+        U = problem.penalty.dual_prox(ascent, edges.weights, sigma)
+        report = _residual(problem, X, U, sigma) if order["round"] % CHECK_EVERY == 2 else {}
         if order.get("measure"):
-            travelled = W - state["w_mark"]
-            sums["w_travel"] = dot(problem.edge_counts[:, None] * travelled, travelled)
-            sums["u_travel"] = edges.total(U - state["u_mark"])
-            state["w_mark"], state["u_mark"] = W, U
-        # Over-relaxation nearly halves the rounds, but is safe only with an exact proximal step.
-        relaxation = 1.8 if problem.learner.quadratic else 1.0
-        state["u"] = state["u"] + relaxation * (U - state["u"])
-        state["base"] = state["base"] + relaxation * (heard.stacked - state["base"])
-        base, strength = state["base"][: len(W)], problem.edge_counts / balance
-        anchor = base - divide_rows(edges.gather @ state["u"], strength)
-        state["send"] = problem.losses.proximal(anchor, strength, W, order["round"])
-        return sums
+            report |= _travel(problem, state, X, U)
+        if problem.learner.quadratic:
+            U = U - state["u"]
+            U *= RELAXATION
+            U += state["u"]
+            X = state["base"] + RELAXATION * (X - state["base"])
+        state["u"], state["base"] = U, X
+        base, force, strength = X[:n], edges.gather @ U, 2 * sigma * problem.edge_counts
+        if not order.get("patches"):
+            state["send"] = losses.proximal(
+                base - divide_rows(force, strength), strength, base, order["round"]
+            )
+            return report
+        force += losses.gradient(base)
+        share = np.where(strength > 0, 1 - COARSE_SHARE, 1)[:, None]
+        state["send"] = base - share * losses.curvature(None, strength).solve(force)
+        return (
+            report
+            | {"residuals": problem.patches.sum(force)}
+            | (_survey(problem) if "survey" in order else {})
+        )
 
     def coordinator_step(self, progress: Progress) -> Scalars | None:
         if super().coordinator_step(progress) is None:
             return None
-        sums, memory = progress.sums, progress.memory
-        balance = memory.get("balance", 1.0)
-        if sums.get("w_travel") and sums.get("u_travel"):
-            # The best balance makes primal and dual travel equally far in the method's own norm.
-            balance = math.sqrt(balance * math.sqrt(sums["w_travel"] / (2 * sums["u_travel"])))
-        memory["balance"] = balance
-        measure = progress.round >= memory.get("next", FIRST_EPOCH)
-        if measure:
-            memory["next"] = progress.round * EPOCH_GROWTH + FIRST_EPOCH
-        return {"balance": balance, "measure": measure}
+        sums, memory, coarse = progress.sums, progress.memory, progress.coarse
+        order: Scalars = {}
+        if "curvatures" in sums:
+            coarse.take(sums["curvatures"])
+        if "gradient" in sums:
+            order = _start(progress)
+        if "residuals" in sums:
+            order["correction"] = PerPatch(-COARSE_SHARE * coarse.solve(sums["residuals"], memory["sigma"]))
+        sigma, may_refine = memory.get("sigma", 0.5), memory.get("may refine", False)
+        # The best sigma makes primal and dual travel equally far in the method's own norm.
+        primal_travel = sums.get("edge_travel" if may_refine else "w_travel")
+        if primal_travel and sums.get("u_travel"):
+            wanted = math.sqrt(sigma * math.sqrt(sums["u_travel"] / primal_travel))
+            sigma = min(wanted, memory.get("largest", math.inf))
+        memory["sigma"] = sigma
+        if may_refine and not coarse.refined and sigma * coarse.stiffness(weighted=False) > STIFF:
+            coarse.refine()
+            order["survey"] = True
+        if progress.round >= memory.get("next", EPOCH):
+            order["measure"], memory["next"] = True, progress.round * EPOCH_GROWTH + EPOCH
+        return order | {"sigma": sigma, "patches": coarse.refined}
+
+
+def _survey(problem: Problem) -> Report:
+    return {"curvatures": problem.patches.curvatures(problem.losses, None)}
+
+
+def _start(progress: Progress) -> Scalars:
+    """Move each component to its pooled fit, which removes any offset, and match sigma to the losses."""
+    coarse, memory = progress.coarse, progress.memory
+    curvature = coarse.typical_curvature
+    diagonal = curvature if curvature.ndim == 1 else curvature.diagonal()
+    if diagonal.any():
+        edges_each = coarse.coupling.nnz / np.count_nonzero(coarse.components >= 0)
+        memory["sigma"] = float(np.median(diagonal[diagonal > 0])) / edges_each
+        memory["largest"] = LARGEST_GROWTH * float(diagonal.max())
+    memory["may refine"] = coarse.solvable
+    return {"correction": PerPatch(-coarse.solve(progress.sums["gradient"], 0.0))} if coarse.solvable else {}
+
+
+def _residual(problem: Problem, X: Array, U: Array, sigma: float) -> Report:
+    edges = edges_of(problem)
+    stationarity = problem.losses.gradient(X[: problem.n_clients]) + edges.gather @ U
+    moved = problem.penalty.dual_prox(U + edges.incidence @ (sigma * X), edges.weights, sigma)
+    return {"residual": dot(stationarity, stationarity) + edges.total(U - moved)}
+
+
+def _travel(problem: Problem, state: State, X: Array, U: Array) -> Report:
+    """How far the vectors, their differences and the duals went since the last call."""
+    edges, gone = edges_of(problem), X - state["mark"]
+    own = gone[: problem.n_clients]
+    report: Report = {
+        "w_travel": 2 * dot(problem.edge_counts[:, None] * own, own),
+        "edge_travel": edges.total(edges.incidence @ gone),
+        "u_travel": edges.total(U - state["u_mark"]),
+    }
+    state["mark"], state["u_mark"] = X, U
+    return report

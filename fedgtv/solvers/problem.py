@@ -10,6 +10,7 @@ from scipy import sparse
 
 from fedgtv.arrays import Array
 from fedgtv.models.base import Learner, Losses
+from fedgtv.solvers.coarse import LocalPatches
 from fedgtv.solvers.penalties import Penalty, is_squared
 from fedgtv.solvers.weights import Metric
 
@@ -29,6 +30,8 @@ class Problem:
     seed: int
     metric: Metric | None = None
     """The penalty weights, for a solver that applies them itself. Any other sees the model in v = M^1/2 w."""
+    patches: LocalPatches = field(init=False)
+    """The coarse level's patches, for a solver that has one."""
     _memo: dict[str, tuple[Any, Any]] = field(default_factory=dict)
 
     @property

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fedgtv.arrays import Array
+from fedgtv.models.user_code import SteppedLosses
 from fedgtv.solvers.patches import membership
 
 STEP = 1e-6  # of a finite difference, relative to the parameters
@@ -15,6 +16,19 @@ MOST_PROBES = 256  # past this many parameters, one gradient measures several of
 def has_hessians(losses: Any) -> bool:
     """Whether the losses have `hessian_product`, `summed_curvatures` and `curvature` in a metric."""
     return getattr(losses, "summed_curvatures", None) is not None
+
+
+def has_bound(losses: Any) -> bool:
+    """Whether those also take None for W, and then give an upper bound that holds everywhere."""
+    return has_hessians(losses) and not isinstance(getattr(losses, "unweighted", losses), SteppedLosses)
+
+
+def width(losses: Any) -> int:
+    """The size of F in `summed_curvatures`: the number of one output's parameters, or 0 if unknown."""
+    if not has_hessians(losses):
+        return 0
+    learner = getattr(losses, "unweighted", losses).learner
+    return int(getattr(learner, "shape", [learner.size])[0])
 
 
 def hessian_product(losses: Any, W: Array) -> Callable[[Array], Array]:
@@ -31,7 +45,7 @@ def hessian_product(losses: Any, W: Array) -> Callable[[Array], Array]:
     return product
 
 
-def summed_curvatures(losses: Any, W: Array, labels: Array, count: int, *, diagonal: bool) -> Array:
+def summed_curvatures(losses: Any, W: Any, labels: Array, count: int, *, diagonal: bool) -> Array:
     """For each label its clients' summed Hessian, as F in F kron I: (count, width, width), or its diagonal.
 
     Losses without Hessians of their own always give the diagonal.

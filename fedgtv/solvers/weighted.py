@@ -43,43 +43,45 @@ class WeightedLosses(SteppedLosses):
     """Any losses as functions of v. Their steps know only one pull for all parameters: the strongest."""
 
     def __init__(self, losses: Any, metric: Metric) -> None:
-        self.losses, self.metric, self.shard = losses, metric, losses.shard
+        self.unweighted, self.metric, self.shard = losses, metric, losses.shard
 
     @property
     def private(self) -> Array:
-        return self.losses.private
+        return self.unweighted.private
 
     @private.setter
     def private(self, state: Array) -> None:
-        self.losses.private = state
+        self.unweighted.private = state
 
     def evaluate(self, W: Array, rows: Rows) -> tuple[Array, Array]:
-        return self.losses.evaluate(self.metric.backward(W), rows)
+        return self.unweighted.evaluate(self.metric.backward(W), rows)
 
     def value(self, W: Array) -> Array:
-        return self.losses.value(self.metric.backward(W))
+        return self.unweighted.value(self.metric.backward(W))
 
     def gradient(self, W: Array) -> Array:
-        return self.metric.forward_gradient(self.losses.gradient(self.metric.backward(W)))
+        return self.metric.forward_gradient(self.unweighted.gradient(self.metric.backward(W)))
 
     def smoothness(self) -> Array:
         inverse_root = self.metric.roots[1]
         stretch = inverse_root.max() if inverse_root.ndim == 1 else np.linalg.norm(inverse_root, 2)
-        return self.losses.smoothness() * stretch**2
+        return self.unweighted.smoothness() * stretch**2
 
     def reach(self) -> Array:
-        return self.losses.reach() * self.metric.largest
+        return self.unweighted.reach() * self.metric.largest
 
     def proximal(self, anchor: Array, strength: Array, at: Array, round_number: int) -> Array:
         metric, start = self.metric, self.metric.backward(at)
         # The pull towards this point bounds the weighted pull from above, and touches it at the start.
         centre = start - metric.backward_gradient(at - anchor) / metric.largest
-        return metric.forward(self.losses.proximal(centre, strength * metric.largest, start, round_number))
+        return metric.forward(
+            self.unweighted.proximal(centre, strength * metric.largest, start, round_number)
+        )
 
     def curvature(self, W: Array, shift: Array) -> Curvature:
         weights, product = self.metric.weights, second_order.hessian_product(self, W)
         typical = np.exp(np.log(weights if weights.ndim == 1 else weights.diagonal()).mean())
-        solve = self.losses.curvature(self.metric.backward(W), shift * typical).solve
+        solve = self.unweighted.curvature(self.metric.backward(W), shift * typical).solve
         return Curvature(self._inverse(solve), lambda V: product(V) + shift[:, None] * V)
 
     def _inverse(self, solve: Callable[[Array], Array]) -> Callable[[Array], Array]:
@@ -90,23 +92,23 @@ class WeightedWithHessians(WeightedLosses):
     """Losses that solve their local systems in any metric, so that no choice of weights slows a step."""
 
     def proximal(self, anchor: Array, strength: Array, at: Array, round_number: int) -> Array:
-        if isinstance(self.losses, SteppedLosses):  # they know no bound on their curvature
+        if not second_order.has_bound(self):
             return super().proximal(anchor, strength, at, round_number)
         return at - self.curvature(None, strength).solve(
             self.gradient(at) + strength[:, None] * (at - anchor)
         )
 
     def curvature(self, W: Array | None, shift: Array) -> Curvature:
-        inner = self.losses.curvature(self._raw(W), shift, self.metric.weights)
+        inner = self.unweighted.curvature(self._raw(W), shift, self.metric.weights)
         return Curvature(self._inverse(inner.solve), inner.multiply and self._product(inner.multiply))
 
     def hessian_product(self, W: Array) -> Callable[[Array], Array]:
-        return self._product(self.losses.hessian_product(self.metric.backward(W)))
+        return self._product(self.unweighted.hessian_product(self.metric.backward(W)))
 
     def summed_curvatures(
         self, W: Array | None, labels: Array, count: int, *, diagonal: bool = False
     ) -> Array:
-        sums = self.losses.summed_curvatures(self._raw(W), labels, count, diagonal=diagonal)
+        sums = self.unweighted.summed_curvatures(self._raw(W), labels, count, diagonal=diagonal)
         inverse_root, width = self.metric.roots[1], sums.shape[1]
         outputs = len(inverse_root) // width
         if inverse_root.ndim == 1 and not np.ptp(inverse_root.reshape(width, outputs), axis=1).any():

@@ -57,6 +57,8 @@ def checked_penalty_weights(weights: Any, learner: Learner) -> Array | None:
     if weights is None:
         return None
     M, size = _numbers("penalty_weights", weights), learner.size
+    if not learner.parametric and (M != 1).any():
+        raise InputError("this model is coupled through its predictions, so it takes no penalty_weights")
     if M.shape not in ((size,), (size, size)):
         raise InputError(
             f"penalty_weights has shape {M.shape}, but the model has {size:,} coupled parameters, intercepts "
@@ -69,11 +71,7 @@ def checked_penalty_weights(weights: Any, learner: Learner) -> Array | None:
             "give a tiny weight to a parameter that each client should keep to itself"
         )
     M = diagonal.copy() if np.count_nonzero(M) == size else _positive_definite(M)
-    if M.ndim == 1 and (M == 1).all():
-        return None
-    if not learner.parametric:
-        raise InputError("this model is coupled through its predictions, so it takes no penalty_weights")
-    return M
+    return None if M.ndim == 1 and (M == 1).all() else M
 
 
 def checked_client_weights(weights: Any, n_clients: int) -> Array | None:

@@ -6,7 +6,6 @@ from fedgtv.arrays import Array
 from fedgtv.federation.conditions.attacks import Attackers
 from fedgtv.federation.conditions.links import Delivered, Links
 from fedgtv.solvers.base import Scalars, Solver, State, coupling_gradient, dot
-from fedgtv.solvers.penalties import Squared
 from fedgtv.solvers.problem import Heard, Problem
 
 CHECK_EVERY = 5
@@ -53,7 +52,7 @@ def _true_residual(problem: Problem, state: State, truth: Heard, honest: Array) 
     """The honest clients' squared optimality residual, given their neighbours' latest vectors."""
     W = state["w"]
     gradient = problem.losses.gradient(W)
-    if isinstance(problem.penalty, Squared):
+    if problem.squared:
         stationarity = (gradient + coupling_gradient(problem, W, truth))[honest]
         return dot(stationarity, stationarity)
     weights, (theirs, ours) = problem.coupling.data, truth.by_edge()

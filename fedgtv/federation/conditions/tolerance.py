@@ -5,7 +5,7 @@ from fedgtv.models.base import Learner
 from fedgtv.solvers.asynchronous import Asynchronous, AsynchronousTraining
 from fedgtv.solvers.base import Solver
 from fedgtv.solvers.choice import choose_solver, solver_name
-from fedgtv.solvers.penalties import Penalty, Squared
+from fedgtv.solvers.penalties import Penalty, is_squared
 from fedgtv.solvers.refit import Refit
 
 
@@ -14,8 +14,8 @@ def tolerant_solver(wanted: Solver | None, learner: Learner, penalty: Penalty) -
     if wanted is None:
         wanted = (Asynchronous if learner.convex else AsynchronousTraining if learner.parametric else Refit)()
     solver = choose_solver(wanted, learner, penalty)
-    if isinstance(solver, Refit):
-        if not isinstance(penalty, Squared):
+    if not learner.parametric and "refit" in solver.needs:
+        if not is_squared(penalty):
             raise InputError(
                 "under conditions, models coupled through predictions take only the squared penalty"
             )

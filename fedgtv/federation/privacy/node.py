@@ -11,7 +11,7 @@ from fedgtv.arrays import Array
 from fedgtv.config.privacy.budget import Budget
 from fedgtv.config.privacy.coverage import uncovered
 from fedgtv.data.rows import Rows
-from fedgtv.federation import requests, steps
+from fedgtv.federation import requests, rounds
 from fedgtv.federation.messages import Payload
 from fedgtv.federation.node import Node, Request
 from fedgtv.federation.operation import Apply
@@ -28,7 +28,7 @@ from fedgtv.models.base import Learner, Losses
 # These touch only models and `Node.losses`, which here is a surrogate without rows.
 WITHOUT_ROWS = (
     *(requests.Assign, requests.Copy, requests.Release, requests.Fetch),
-    *(steps.Boundary, steps.Begin, steps.Step, steps.End),
+    *rounds.SOLVE_REQUESTS,
 )
 
 

@@ -1,0 +1,214 @@
+"""The coarse level: a small problem at the coordinator, in which the clients of a patch move as one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.linalg import splu
+
+from fedgtv.arrays import Array
+from fedgtv.solvers import second_order
+from fedgtv.solvers.patches import components, contract, membership, patches
+from fedgtv.solvers.pooled import PooledCurvature
+
+WIDEST = 256  # of a summed Hessian that travels whole; a wider one travels as its diagonal
+MOST_OPERATIONS = 5e7  # the same past this value of components times width cubed
+JITTER = 1e-12  # keeps a patch's block definite when rounding has taken its edges or its curvature
+
+
+@dataclass(frozen=True)
+class PerPatch:
+    """A row for each patch. Those of a report are added up, and a node gets its own rows of an order's."""
+
+    rows: Array
+
+
+@dataclass(frozen=True)
+class LocalPatches:
+    """A node's view of the patches: the number of each column's patch, or -1. Own clients' come first."""
+
+    labels: Array
+    n_clients: int
+    n_own: int
+    n_components: int
+
+    @cached_property
+    def _members(self) -> sparse.csc_array:
+        return membership(self.labels[: self.n_clients], self.n_own).T
+
+    def sum(self, V: Array) -> PerPatch:
+        """The sum of the own clients' vectors in each patch."""
+        return PerPatch(self._members @ V)
+
+    def curvatures(self, losses: Any, W: Array | None) -> PerPatch:
+        """The summed Hessians at W, or for None the losses' bounds on them."""
+        width = second_order.width(losses)
+        diagonal = width > WIDEST or self.n_components * width**3 > MOST_OPERATIONS
+        labels = self.labels[: self.n_clients]
+        return PerPatch(second_order.summed_curvatures(losses, W, labels, self.n_own, diagonal=diagonal))
+
+    def spread(self, table: PerPatch) -> Array:
+        """For each column its patch's row, or zeros."""
+        return np.concatenate([table.rows, np.zeros((1, table.rows.shape[1]))]).take(self.labels, axis=0)
+
+
+class CoarseLevel:
+    """The coordinator's side. The patches are the graph's components until `refine` is called.
+
+    `kept` is all that a checkpoint must hold.
+    """
+
+    def __init__(self, coupling: sparse.csr_array) -> None:
+        self.coupling = coupling
+        self.kept: dict[str, Any] = {}
+        self._cache: dict[str, tuple[Any, Any]] = {}
+
+    @cached_property
+    def components(self) -> Array:
+        return components(self.coupling)
+
+    @cached_property
+    def n_components(self) -> int:
+        return int(self.components.max(initial=-1)) + 1
+
+    @property
+    def refined(self) -> bool:
+        return "width" in self.kept
+
+    @property
+    def labels(self) -> Array:
+        """Each client's patch; -1 for a client without neighbours, whose own step is exact."""
+        if not self.refined:
+            return self.components
+
+        def split() -> Array:
+            labels = patches(self.coupling, self.kept["width"])
+            return labels if labels.max() >= self.n_components else self.components
+
+        return self._cached("labels", self.coupling, split)
+
+    @property
+    def count(self) -> int:
+        return len(self._component_of)
+
+    @property
+    def solvable(self) -> bool:
+        """Whether the curvature came as whole matrices, without which there is no coarse problem."""
+        return self.n_components > 0 and self.kept["curvatures"].ndim == 3
+
+    def refine(self) -> None:
+        """Split the components into patches. If that makes more, their curvature must be measured anew."""
+        self.kept["width"] = self.kept["curvatures"].shape[1]
+
+    def take(self, curvatures: Array) -> None:
+        """Keep the patches' summed Hessians."""
+        self.kept["curvatures"] = curvatures
+
+    @property
+    def pooled(self) -> PooledCurvature:
+        """The curvature of each component."""
+        curvatures = self.kept["curvatures"]
+        return self._cached("pooled", curvatures, lambda: PooledCurvature(self.by_component(curvatures)))
+
+    @property
+    def typical_curvature(self) -> Array:
+        """The mean Hessian of the clients that have neighbours."""
+        return self.kept["curvatures"].sum(axis=0) / max(np.count_nonzero(self.components >= 0), 1)
+
+    def stiffness(self, *, weighted: bool = True) -> float:
+        """How many times stronger the edges pull than the losses, in the worst direction and component.
+
+        The edges have the coupling's weights, or 1 each. Steps between neighbours need about its square
+        root in rounds to move a whole component.
+        """
+
+        def measure() -> float:
+            loads = self.coupling.sum(axis=1) if weighted else np.diff(self.coupling.indptr)
+            volumes = np.bincount(self.components + 1, loads, self.n_components + 1)[1:]
+            return float((2 * volumes * self.pooled.compliance()).max(initial=0))
+
+        return self._cached(f"stiffness {weighted}", self.kept["curvatures"], measure)
+
+    def by_component(self, rows: Array) -> Array:
+        """The sums of a row per patch."""
+        if not self.refined:
+            return rows
+        sums = membership(self._component_of, self.n_components).T @ rows.reshape(len(rows), -1)
+        return sums.reshape(-1, *rows.shape[1:])
+
+    def solve(self, residuals: Array, edge_weight: float | None = None) -> Array:
+        """The patches' moves that remove their summed `residuals`.
+
+        The edges pull as the squared penalty's do, or each with the curvature `edge_weight`.
+        """
+        curvatures = self.kept["curvatures"]
+        factors = self._cached("factors", curvatures, dict)
+        if edge_weight not in factors:
+            factors.clear()
+            factors[edge_weight] = self._factorise(curvatures, edge_weight)
+        return factors[edge_weight](residuals)
+
+    @property
+    def _component_of(self) -> Array:
+        def find() -> Array:
+            of_patch = np.zeros(self.labels.max(initial=-1) + 2, int)
+            of_patch[self.labels] = self.components
+            return of_patch[:-1]
+
+        return self._cached("component of", self.labels, find)
+
+    def _between(self, *, weighted: bool) -> sparse.csr_array:
+        def build() -> sparse.csr_array:
+            graph = self.coupling if weighted else self.coupling.sign()
+            return contract(graph, self.labels, self.count)
+
+        return self._cached(f"between {weighted}", self.labels, build)
+
+    def _factorise(self, curvatures: Array, edge_weight: float | None) -> Callable[[Array], Array]:
+        """The first patch of each component stands for the whole component, and the others for their offsets.
+
+        The edges then have no part in the equations of the components, which no alpha can drown in rounding.
+        """
+        (count, width, _), component = curvatures.shape, self._component_of
+        firsts, places = np.unique(component, return_index=True)[1], np.arange(count)
+        first, offset = firsts[component], places != firsts[component]
+        between = self._between(weighted=edge_weight is None) * (2 if edge_weight is None else edge_weight)
+        blocks = curvatures + (self.pooled.filler / np.bincount(component)[:, None, None])[component]
+        own = blocks.copy()
+        own[firsts] = self.by_component(blocks)
+        diagonals = np.einsum("pii->pi", own)
+        diagonals[offset] = (diagonals + between.sum(axis=1)[:, None])[offset] * (1 + JITTER)
+        rows = np.concatenate([places, places[offset], first[offset]])
+        columns = np.concatenate([places, first[offset], places[offset]])
+        order, entries = (
+            np.argsort(rows, kind="stable"),
+            np.concatenate([own, blocks[offset], blocks[offset]]),
+        )
+        starts = np.searchsorted(rows[order], np.arange(count + 1))
+        matrix = sparse.bsr_array((entries[order], columns[order], starts), (count * width,) * 2).tocsr()
+        matrix -= sparse.kron(between * offset * offset[:, None], sparse.eye_array(width), format="csr")
+        scales = 1 / np.sqrt(matrix.diagonal()[:, None])
+        # The matrix is positive definite, so its diagonal gives stable pivots.
+        factor = splu(
+            sparse.csc_array(matrix * scales * scales.T),
+            permc_spec="MMD_AT_PLUS_A",
+            diag_pivot_thresh=0,
+            options={"SymmetricMode": True},
+        )
+        gather = membership(component, len(firsts)).T
+
+        def solve(residuals: Array) -> Array:
+            right = residuals.copy()
+            right[firsts] = gather @ residuals
+            moves = (scales * factor.solve(scales * right.reshape(count * width, -1))).reshape(right.shape)
+            return moves + offset[:, None] * moves[first]
+
+        return solve
+
+    def _cached(self, name: str, source: Any, build: Callable[[], Any]) -> Any:
+        if name not in self._cache or self._cache[name][0] is not source:
+            self._cache[name] = source, build()
+        return self._cache[name][1]
