@@ -15,6 +15,7 @@ import numpy as np
 from fedgtv.arrays import Array
 from fedgtv.data.encoding import Encoding
 from fedgtv.data.rows import Rows
+from fedgtv.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -135,6 +136,13 @@ class Learner(ABC):
     def blocks(self) -> dict[str, slice]:
         """Where each layer lies in the coupled vector, in order."""
         return {"all": slice(0, self.size)}
+
+    def for_stored(self, size: int) -> "Learner":
+        """The learner that reads the vectors of a stored run, which have `size` entries."""
+        return self
+
+    def module(self, w: Array, private: Array, exported: bytes | None) -> Any:
+        raise InputError("only a PyTorch model has a module; use predict or parameters")
 
     def with_ridge(self, ridge: float) -> "Learner":
         raise NotImplementedError

@@ -86,6 +86,22 @@ class TrainedModels:
             answers[rows] = predictors[code].answer(X[rows])
         return encoding.decode(answers)
 
+    def module(self, client_id: Any) -> Any:
+        """One client's network, with its personal layers, buffers and class shares.
+
+        Parameters
+        ----------
+        client_id
+            One of `client_ids`.
+
+        Returns
+        -------
+        torch.nn.Module
+            A copy in evaluation mode. It takes encoded features, and scores the classes in sorted order.
+        """
+        client = self._predictor(client_id)
+        return self._learner.module(client.shared, client.private, client.exported)
+
     def __repr__(self) -> str:
         return f"TrainedModels({self.method}, {len(self.client_ids):,} clients, {self._score})"
 
@@ -97,7 +113,8 @@ class TrainedModels:
     @cached_property
     def _learner(self) -> Learner:
         learner = self.model.encoded(self._results.encoding).prepare(self._results.schema)
-        if learner.size != (size := self._trained.arrays["parameters"].shape[1]):
+        size = self._trained.arrays["parameters"].shape[1]
+        if (learner := learner.for_stored(size)).size != size:
             raise InputError(f"this model has {learner.size:,} coupled parameters, but the run has {size:,}")
         mixture = self._trained.arrays.get("mixture_weights")
         return learner if mixture is None else MixtureLearner(learner, mixture.shape[1])
