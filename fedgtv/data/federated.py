@@ -1,7 +1,7 @@
 """The data of a federation."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
@@ -13,18 +13,20 @@ from scipy import sparse
 
 from fedgtv.arrays import Array, keyed_uniform
 from fedgtv.data.columns import Layout, Notation
+from fedgtv.data.datasets import read_rows, sources_of, stated_task
 from fedgtv.data.encoding import Encoding
 from fedgtv.data.ids import id_hashes
+from fedgtv.data.lazy import LazyFeatures
 from fedgtv.data.limits import DENSE_CELLS
 from fedgtv.data.rows import Rows
 from fedgtv.data.stacking import (
     column_names,
     ids_of,
     in_client_order,
+    matching_test,
     per_client,
     stack,
     stack_test,
-    unpack_dataset,
 )
 from fedgtv.data.summaries import summarise
 from fedgtv.data.tables import Attributes, Names, Table, as_list
@@ -137,25 +139,36 @@ class FederatedData:
         features: Names | None = None,
         target: str | None = None,
         test: Any = None,
+        lazy: bool | None = None,
         **known: Any,
     ) -> "FederatedData":
-        """Load a list or dict of PyTorch datasets or Flower Datasets partitions, one per client, into memory.
+        """Use PyTorch datasets or Flower Datasets partitions.
 
-        Where items are dicts, `target` is the label's key ("label") and `features` the others' (all).
-        `test` holds datasets too. Further keywords, such as `groups`, are those of `from_arrays`.
+        Parameters
+        ----------
+        datasets, test : list or dict
+            A dataset for each client. Items are ``(x, y)`` pairs or dicts.
+        features, target : str, optional
+            For dicts, the keys of the features (all others) and of the label ("label").
+        lazy : bool, optional
+            Whether features stay in the datasets and are read batch by batch, which redraws any augmentation.
+            By default they do if they are random or larger than 1 GiB.
+        **known
+            Keywords of `from_arrays`, such as `groups`.
+
+        Returns
+        -------
+        FederatedData
         """
         ids = ids_of(datasets)
-
-        def unpack(sources: Any, what: str) -> dict[Any, tuple[Any, Any]]:
-            ordered = in_client_order(sources, ids, what, partial=isinstance(sources, Mapping))
-            return {
-                name: unpack_dataset(source, features, target, f"the dataset of client {name!r}")
-                for name, source in zip(ids, ordered, strict=True)
-            }
-
-        pairs = unpack(datasets, "datasets")
-        Xs, ys = ({name: pair[side] for name, pair in pairs.items()} for side in (0, 1))
-        return cls.from_arrays(Xs, ys, test=None if test is None else unpack(test, "test"), **known)
+        lazy = None if lazy is None else checks.flag("lazy", lazy)
+        described = cls.from_arrays(*[{name: [] for name in ids}] * 2, **known)
+        sources = sources_of(datasets, ids, features, target, "datasets")
+        train = read_rows(sources, ids, lazy)
+        if test is not None:
+            test = read_rows(sources_of(test, ids, features, target, "test"), ids, lazy, test=True)
+            test = matching_test(test, train)
+        return replace(described, train=train, test=test, task=described.task or stated_task(sources, train))
 
     @property
     def n_clients(self) -> int:
@@ -246,7 +259,9 @@ class FederatedData:
 
 def _digested(array: Any) -> Iterator[Array]:
     """Sparse rows count like their dense form, unless that is too large to go through."""
-    if not sparse.issparse(array):
+    if isinstance(array, LazyFeatures):
+        yield from array.chunks()
+    elif not sparse.issparse(array):
         yield pd.util.hash_array(array.ravel().astype(object)) if array.dtype.kind in "OMm" else array
     elif array.shape[0] * array.shape[1] > DIGESTED_CELLS:
         yield from (array.indptr.astype(np.int64), array.indices.astype(np.int64), array.data)

@@ -203,7 +203,10 @@ def stack_test(test: Any, ids: list[Any], train: Rows, names: list[str] | None) 
         test = [{name: pair[side] for name, pair in test.items()} for side in (0, 1)]
     if names and (theirs := column_names(test[0])) and theirs != names:
         raise InputError(f"test rows have the columns {some(theirs)}, but training rows {some(names)}")
-    rows = stack(test[0], test[1], ids, test=True)
+    return matching_test(stack(test[0], test[1], ids, test=True), train)
+
+
+def matching_test(rows: Rows, train: Rows) -> Rows | None:
     if len(rows.y) == 0:
         return None
     if len(train.y) and rows.X.shape[1:] != train.X.shape[1:]:
@@ -211,38 +214,3 @@ def stack_test(test: Any, ids: list[Any], train: Rows, names: list[str] | None) 
     if len(train.y) and (rows.y.dtype == object) != (train.y.dtype == object):
         raise InputError("test ys and ys must both be text or both be numbers")
     return rows
-
-
-def unpack_dataset(dataset: Any, features: Any, target: str | None, what: str) -> tuple[Any, Any]:
-    """(X, y) from a dataset of (x, y) pairs, as in PyTorch, or of dicts, as in Flower Datasets."""
-    indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    items = (dataset[row] for row in range(len(dataset))) if indexed else dataset
-    Xs, ys = [], []
-    for item in items:
-        if isinstance(item, Mapping):
-            x, y = _unpack_record(item, features, target or "label")
-        elif not isinstance(item, tuple | list) or len(item) != 2:
-            raise InputError(f"{what} must yield (x, y) pairs or dicts")
-        elif features is not None or target is not None:
-            raise InputError(f"features and target name the keys of dicts, but {what} yields pairs")
-        else:
-            x, y = item
-        Xs.append(as_array(x, what))
-        ys.append(as_array(y, what))
-    return Xs, ys
-
-
-def _unpack_record(record: Mapping[str, Any], features: Any, target: str) -> tuple[Any, Any]:
-    names = (
-        [features] if isinstance(features, str) else features or [name for name in record if name != target]
-    )
-    for name in (target, *names):
-        if name not in record:
-            raise unknown("column", name, record)
-    if len(names) == 1:
-        return record[names[0]], record[target]
-    if any(np.ndim(record[name]) for name in names):
-        raise InputError(
-            f"only single numbers can be joined into a row; set features to one of {some(names)}"
-        )
-    return [record[name] for name in names], record[target]
