@@ -42,7 +42,9 @@ def call(
         owners[node] = members if places is None else members[places]
         if not len(owners[node]):
             return None
-        return Apply(kind, fields_for(fields, owners[node]), scope, models, places, turn and vars(turn))
+        return Apply(
+            kind, fields_for(fields, owners[node]), scope, models, places, vars(turn) if turn else None
+        )
 
     forms: dict[int, dict[str, tuple[object, ...]]] = {}
 

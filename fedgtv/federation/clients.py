@@ -1,6 +1,6 @@
 """`Clients`: all that a method can have the federation do."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, Self
 
@@ -264,7 +264,7 @@ class Clients:
         state: dict[str, Any] | None = None,
         *,
         everyone: bool = False,
-    ) -> Iterator[int]:
+    ) -> Generator[int, None, None]:
         """Count a method's rounds from 1. Participation, curves, callbacks and checkpoints happen here.
 
         Inside the loop, `run` reaches only the clients that take part in the round, and a round in which

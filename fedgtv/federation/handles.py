@@ -82,9 +82,10 @@ class Handles:
         for place, models in enumerate(handles):
             parts = {node: LocalModels(**reply["models"][place]) for node, reply in replies.items()}
             some = next(iter(parts.values()))
-            whole = LocalModels(
-                *(np.zeros((n, *a.shape[1:]), a.dtype) for a in (some.parameters, some.personal))
+            parameters, personal = (
+                np.zeros((n, a.shape[1]), a.dtype) for a in (some.parameters, some.personal)
             )
+            whole = LocalModels(parameters, personal)
             for node, part in parts.items():
                 whole.put(federation.members[node], part)
             known = {"scope": vars(models.scope), "owed_bytes": models.owed_bytes}

@@ -193,6 +193,6 @@ def _not_finite(entry: Reduction, name: str, title: str, clients: LocalClients) 
     who = "a node"
     if not isinstance(entry, Total):
         finite = np.isfinite(entry.values).reshape(len(entry.values), -1).all(axis=1)
-        who = f"client {str(clients.losses.shard.ids[finite.argmin()])!r}"
+        who = f"client {str(clients.losses.shard.ids[int(finite.argmin())])!r}"
     when = f" in round {clients.round}" if clients.round else ""
     return f"{who} diverged{when}: {name!r} of {title} is not finite; lower the step size, or check the data"

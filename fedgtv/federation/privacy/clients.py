@@ -79,7 +79,7 @@ class PrivateClients(Clients):
         rounds = 0
         for steps_left in reversed(range(self.budget.privacy.steps)):
             self.federation.tell(lambda node: Descend(models.key))
-            own = limits | (
+            own: Any = limits | (
                 {"tol": STEP_TOL, "max_rounds": STEP_ROUNDS, "final": False} if steps_left else {}
             )
             solution = super().solve(models, graph, alpha, **own)
