@@ -45,7 +45,8 @@ class Proximal(Stepping):
     def candidates(self, clients: Clients) -> dict[str, Candidates]:
         tuned = Baseline.candidates(self, clients) | {"rounds": stops(clients)}
         exact = clients.learner.quadratic and self.learning_rate is None
-        return tuned if exact else {"passes": Candidates((1, 3), 1)} | tuned
+        passes = Candidates((1, 3), 1) if is_network(clients) else Candidates((1, 3, 10, 30), 3, patience=1)
+        return tuned if exact else {"passes": passes} | tuned
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,30 @@
 """One cell of a study: a run at one point of the grid with one seed, and its figures."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from inspect import signature
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from fedgtv.api.pipeline import coordinate
+from fedgtv.api.pipeline import coordinate, train_baseline
 from fedgtv.api.simulation import in_process
 from fedgtv.config.options import Options, Plan
 from fedgtv.config.scenario import GENERATORS, Scenario
 from fedgtv.data import FederatedData
 from fedgtv.errors import FedGTVWarning, InputError, RunError
+from fedgtv.evaluation.curves import curve_table
+from fedgtv.evaluation.metrics import METRICS, choose_metrics
+from fedgtv.evaluation.scoring import FOR_RARE_CLASSES, score_notes
+from fedgtv.federation.coordinator import Federation
+from fedgtv.federation.setup import set_up
+from fedgtv.methods.choice import choose_methods, named_methods
+from fedgtv.methods.gtvmin.method import GTVMin
 from fedgtv.report.run_plots import score_name
 from fedgtv.support import plugins
 
@@ -34,28 +42,62 @@ class Outcome:
     curves: list[dict[str, Any]] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Cell:
+    """`methods` holds each method in any form that `simulate` takes, by the name that results give it."""
+
+    scenario: Scenario
+    methods: dict[str, Any]
+    name: str
+
+    def plan(self, label: str) -> Plan:
+        plan = Plan(Options.of(self.scenario.options | {"method": self.methods[label]}))
+        plan.callbacks = [partial(self._report, callback, label) for callback in plan.callbacks]
+        return plan
+
+    def _report(self, callback: Callable[..., object], label: str, record: dict[str, Any]) -> object:
+        return callback(record | {"method": label, "cell": self.name})
+
+
 class _Started(Exception):
     """The run has passed its checks."""
 
 
-def run_cell(scenario: Scenario) -> Outcome:
-    """On one thread, so that sums are taken in the same order however many workers there are."""
+def run_cell(cell: Cell) -> Outcome:
+    """Each method has a federation of its own, so its figures do not depend on which others are listed.
+
+    All is on one thread, so that sums are taken in the same order however many workers there are.
+    """
     try:
-        with scenario.importing(), warnings.catch_warnings(record=True) as caught:
+        with cell.scenario.importing(), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", FedGTVWarning)
-            plan, data = Plan(Options.of(scenario.options)), _seeded_data(scenario)
+            plans, data = {label: cell.plan(label) for label in cell.methods}, _seeded_data(cell.scenario)
             with threadpool_limits(1):
-                summary = in_process(data, plan, lambda federation: coordinate(federation, plan))[0].summary
+                runs = {
+                    label: in_process(data, plan, partial(_measure, plan)) for label, plan in plans.items()
+                }
     except Exception as error:
         return Outcome(error=reason(error))
-    figures = {name: _numbers(record) for name, record in summary["methods"].items()}
-    figures["gtvmin"] |= _numbers(_our_figures(summary))
-    texts = dict.fromkeys(str(one.message) for one in caught if issubclass(one.category, FedGTVWarning))
-    return Outcome(figures, score_name(summary), warnings=" ".join(texts))
+    first = next(iter(runs.values()))
+    texts = [str(one.message) for one in caught if issubclass(one.category, FedGTVWarning)]
+    metrics = choose_metrics(next(iter(plans.values())).options.metrics, first.task)
+    if notes := score_notes(first.figures):
+        metrics += [METRICS[name] for name in FOR_RARE_CLASSES]
+    return Outcome(
+        {label: _numbers(run.figures) for label, run in runs.items()},
+        score_name({"scored_on": "test" if data.has_test else "train", "metric": metrics[0].label}),
+        warnings=" ".join(dict.fromkeys(texts + notes)),
+        metrics={metric.name: metric.higher_is_better for metric in metrics},
+        curves=[
+            record | {"method": label}
+            for label, run in runs.items()
+            for record in run.curves.to_dict("records")
+        ],
+    )
 
 
-def try_out(scenario: Scenario) -> str:
-    """Take the run as far as its first round of training, by which it has refused what it will refuse.
+def try_out(cell: Cell) -> str:
+    """Take each method as far as its first round of training, by which it has refused what it will refuse.
 
     Returns the data's fingerprint.
     """
@@ -64,11 +106,31 @@ def try_out(scenario: Scenario) -> str:
         if phase != "set-up":
             raise _Started
 
-    with scenario.importing(), warnings.catch_warnings(action="ignore"):
-        plan, data = Plan(Options.of(scenario.options)), _seeded_data(scenario)
-        with suppress(_Started):
-            in_process(data, plan, lambda federation: coordinate(federation, plan), stop)
+    with cell.scenario.importing(), warnings.catch_warnings(action="ignore"):
+        plans, data = [cell.plan(label) for label in cell.methods], _seeded_data(cell.scenario)
+        for plan in plans:
+            with suppress(_Started):
+                in_process(data, plan, partial(_measure, plan), stop)
     return data.fingerprint()
+
+
+class _Measured(NamedTuple):
+    figures: dict[str, Any]
+    curves: Any
+    task: str
+
+
+def _measure(plan: Plan, federation: Federation) -> _Measured:
+    """GTVMin is a whole run with its clusters and certificates. Any other method is trained as a baseline."""
+    ((name, method),) = named_methods(plan.options).items()
+    if isinstance(method, GTVMin):
+        results = coordinate(federation, plan)[0]
+        figures = results.summary["methods"][name] | _our_figures(results.summary)
+        return _Measured(figures, results.curves, results.schema.task)
+    clients = set_up(federation, plan)
+    choose_methods(clients)  # raises the method's objections
+    figures = train_baseline(clients, name, method)["figures"]
+    return _Measured(figures, curve_table(clients), clients.schema.task)
 
 
 def reason(error: BaseException) -> str:

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,14 @@ from fedgtv.config.descriptions import describe_value
 from fedgtv.config.options import Options
 from fedgtv.config.scenario import Scenario, Table, changed
 from fedgtv.errors import InputError, unknown
-from fedgtv.methods.choice import BASELINES
+from fedgtv.studies.cells import Cell
+from fedgtv.studies.methods import are_plain, labelled, with_setting
 from fedgtv.support import checks
 
 MOST_CELLS = 100_000
 SEEDS = 3
-REPLACED = {"seed": "seeds", "baselines": "methods"}
+REPLACED = {"seed": "seeds", "method": "methods", "baselines": "methods"}
+PRESENTATION = ("title", "against", "figures")  # these may change when a study is resumed
 Point = tuple[int, ...]
 """A position on each of the grid's axes."""
 
@@ -30,7 +33,7 @@ class Design:
     base: Table
     grid: dict[str, list[Any]]
     seeds: list[int]
-    methods: list[str]
+    methods: dict[str, Any]
     presentation: dict[str, str]
     """The title, the method that tables test against, and the figures' format."""
     folder: Path
@@ -39,11 +42,10 @@ class Design:
     def of(cls, table: Mapping[str, Any], folder: Path, changes: Sequence[str] = ()) -> "Design":
         """`changes` are texts such as "alpha=0.1", for the scenario."""
         base = dict(table)
-        grid = _axes(base.pop("grid", {}))
-        seeds, methods = _seeds(base.pop("seeds", SEEDS)), _methods(base.pop("methods", ["gtvmin"]))
-        presentation = _presentation(base, methods)
-        for key in base.keys() - (known := {"data", *vars(Options())}):
-            raise unknown("study key", key, sorted(known | {"grid", "seeds", "methods", *presentation}))
+        grid, seeds = _axes(base.pop("grid", {})), _seeds(base.pop("seeds", SEEDS))
+        listed, shown = _methods(base, grid), {key: base.pop(key) for key in PRESENTATION if key in base}
+        for key in base.keys() - (known := {"data", "folder", *vars(Options())}):
+            raise unknown("study key", key, sorted(known | {"grid", "seeds", "methods", *PRESENTATION}))
         for key in (change.partition("=")[0] for change in changes):
             if any(f"{_dotted(key)}.".startswith(f"{axis}.") for axis in grid):
                 raise InputError(f"the grid varies {key}, so setting it would have no effect")
@@ -54,18 +56,25 @@ class Design:
             raise InputError(f"this study has {cells:,} cells; the limit is {MOST_CELLS:,}")
         if scenario.data is None and not any(key.partition(".")[0] == "data" for key in grid):
             raise InputError("the study needs a [data] table with a table's `path` or a generator's `name`")
+        with scenario.importing():
+            methods = labelled(listed)
         base = scenario.options | ({} if scenario.data is None else {"data": scenario.data})
-        return cls(base, grid, seeds, methods, presentation, scenario.folder)
+        return cls(base, grid, seeds, methods, _presentation(shown, list(methods)), scenario.folder)
 
     def points(self) -> list[Point]:
         return list(itertools.product(*(range(len(values)) for values in self.grid.values())))
 
-    def scenario(self, point: Point, seed: int) -> Scenario:
-        table = self.base | {"seed": seed, "baselines": [name for name in self.methods if name != "gtvmin"]}
+    def cell(self, point: Point, seed: int) -> Cell:
+        table, methods = self.base | {"seed": seed}, self.methods
         # `graph` is set before `graph.k`, which it would otherwise replace.
         for key, at in sorted(zip(self.grid, point, strict=True), key=lambda pair: pair[0].count(".")):
-            table = changed(table, key, self.grid[key][at])
-        return Scenario.of(table, self.folder)
+            if key.startswith("method."):
+                with Scenario({}, None, self.folder).importing():
+                    methods = with_setting(methods, key.removeprefix("method."), self.grid[key][at])
+            else:
+                table = changed(table, key, self.grid[key][at])
+        place = [f"{key}={axis[at]}" for (key, axis), at in zip(self._labels.items(), point, strict=True)]
+        return Cell(Scenario.of(table, self.folder), methods, ", ".join([*place, f"seed={seed}"]))
 
     @property
     def private(self) -> bool:
@@ -76,13 +85,20 @@ class Design:
 
     def describe(self) -> dict[str, Any]:
         """The study in plain values, which tell it from another one."""
-        scenario, axes = describe_value(self.base), {key: labels(values) for key, values in self.grid.items()}
-        if self.private:
-            scenario = without_rows(scenario)
-            for key in (key for key in axes if key.partition(".")[0] == "data"):
-                shown = [_if_public(describe_value(value), at) for at, value in enumerate(self.grid[key])]
-                axes[key] = labels(shown)
-        return {"scenario": scenario, "grid": axes, "seeds": self.seeds, "methods": self.methods}
+        scenario = describe_value(self.base | ({} if are_plain(self.methods) else {"methods": self.methods}))
+        return {
+            "scenario": without_rows(scenario) if self.private else scenario,
+            "grid": self._labels,
+            "seeds": self.seeds,
+            "methods": list(self.methods),
+        }
+
+    @cached_property
+    def _labels(self) -> dict[str, list[Any]]:
+        axes = dict(self.grid)
+        for key in [key for key in axes if self.private and key.partition(".")[0] == "data"]:
+            axes[key] = [_if_public(describe_value(value), at) for at, value in enumerate(axes[key])]
+        return {key: labels(values) for key, values in axes.items()}
 
 
 def without_rows(scenario: dict[str, Any]) -> dict[str, Any]:
@@ -154,21 +170,19 @@ def _seeds(seeds: Any) -> list[int]:
     return checked
 
 
-def _methods(methods: Any) -> list[str]:
-    methods = methods.split(",") if isinstance(methods, str) else methods
-    if not isinstance(methods, list | tuple) or not methods:
-        raise InputError(f'methods must be a list of names, such as ["gtvmin", "local"], not {methods!r}')
-    names = [str(name).strip().casefold() for name in methods]
-    for name in set(names) - {"gtvmin", *BASELINES}:
-        raise unknown("method", name, ["gtvmin", *BASELINES])
-    _refuse_repeats("methods", names)
-    return names
+def _methods(table: Table, grid: dict[str, list[Any]]) -> Any:
+    """Takes them out of `table` or `grid`, where a scenario's one `method` may stand in for them."""
+    given = [table.pop("methods")] if "methods" in table else []
+    given += [[table.pop("method")]] if "method" in table else []
+    given += [grid.pop("method")] if "method" in grid else []
+    if len(given) > 1:
+        raise InputError("list a study's methods in one place, `methods`, and leave `method` out")
+    return given[0] if given else ["gtvmin"]
 
 
 def _presentation(table: Table, methods: list[str]) -> dict[str, str]:
-    """Takes its keys out of `table`."""
     defaults = {"title": "", "against": methods[0], "figures": "pdf"}
-    chosen = {key: str(table.pop(key, default)) for key, default in defaults.items()}
+    chosen = {key: str(table.get(key, default)) for key, default in defaults.items()}
     for key, kind, known in (("against", "method", methods), ("figures", "figure format", ["pdf", "svg"])):
         if chosen[key] not in known:
             raise unknown(kind, chosen[key], known)

@@ -10,7 +10,7 @@ from typing import Any
 from fedgtv.data.io.csv_text import write_csv
 from fedgtv.errors import InputError, some
 from fedgtv.studies.cells import Outcome
-from fedgtv.studies.design import without_rows
+from fedgtv.studies.design import PRESENTATION, without_rows
 from fedgtv.studies.page import study_report
 from fedgtv.studies.study import Study
 from fedgtv.support.atomic import locked, replacing
@@ -18,7 +18,6 @@ from fedgtv.support.atomic import locked, replacing
 FORMAT_VERSION = 2
 IDENTITY, CELLS, TABLE, FIGURES, REPORT = "study.json", "cells", "results.csv", "figures", "report.html"
 CURVES, LATEX, MARKDOWN = "curves.csv", "table.tex", "table.md"
-PRESENTATION = ("title", "against", "figures")  # these may change when a study is resumed
 
 
 def refuse_occupied(folder: Path, resume: bool) -> None:

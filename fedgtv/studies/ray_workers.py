@@ -14,9 +14,8 @@ from unittest.mock import patch
 
 import cloudpickle
 
-from fedgtv.config.scenario import Scenario
 from fedgtv.errors import InputError, RunError
-from fedgtv.studies.cells import Outcome, reason, run_cell
+from fedgtv.studies.cells import Cell, Outcome, reason, run_cell
 from fedgtv.studies.workers import ONE_THREAD
 
 # A local cluster stays on loopback, and leaves a GPU visible to the cells.
@@ -32,7 +31,7 @@ def check_ray(ray: Any) -> None:
 
 
 def run_cells_on_ray(
-    cells: Iterable[tuple[int, Scenario]], address: str | None, workers: int | None
+    cells: Iterable[tuple[int, Cell]], address: str | None, workers: int | None
 ) -> Generator[tuple[int, Outcome]]:
     """Each cell's number and outcome, as they finish. Ray runs a cell again if its worker is lost."""
     waiting, running = iter(cells), dict[Any, int]()
@@ -42,8 +41,8 @@ def run_cells_on_ray(
             while True:
                 # Tasks that wait keep the workers busy, and make an autoscaler add nodes.
                 most = workers or max(2, 2 * int(ray.cluster_resources().get("CPU", 0)))
-                for number, scenario in islice(waiting, max(0, most - len(running))):
-                    running[task.remote(_pickled(scenario))] = number
+                for number, cell in islice(waiting, max(0, most - len(running))):
+                    running[task.remote(_pickled(cell))] = number
                 if not running:
                     return
                 for finished in ray.wait(list(running))[0]:
@@ -57,16 +56,16 @@ def run_cells_on_ray(
                 ray.cancel(unfinished, force=True)
 
 
-def _pickled(scenario: Scenario) -> bytes:
+def _pickled(cell: Cell) -> bytes:
     """Ray's own pickling would hand the cell read-only arrays."""
     try:
-        return cloudpickle.dumps(scenario)
+        return cloudpickle.dumps(cell)
     except (PicklingError, TypeError):
         raise InputError("the study holds an object that cannot be pickled; use workers=1") from None
 
 
-def _run_pickled(scenario: bytes) -> Outcome:
-    return run_cell(cloudpickle.loads(scenario))
+def _run_pickled(cell: bytes) -> Outcome:
+    return run_cell(cloudpickle.loads(cell))
 
 
 @contextmanager

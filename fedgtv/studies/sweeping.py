@@ -112,7 +112,7 @@ def _check(design: Design) -> list[str]:
         if fingerprints and accepted.issuperset(enumerate(point)):
             continue
         try:
-            fingerprints.append(try_out(design.scenario(point, design.seeds[0])))
+            fingerprints.append(try_out(design.cell(point, design.seeds[0])))
         except InputError as error:
             refused = dict.fromkeys(enumerate(point or [0]), reason(error)) | refused
             continue
@@ -138,11 +138,11 @@ def _fill(
     """Run the cells that have no outcome yet."""
     cells = list(product(design.points(), design.seeds))
     missing = [number for number in range(len(cells)) if number not in outcomes]
-    scenarios = ((number, design.scenario(*cells[number])) for number in missing)
+    waiting = ((number, design.cell(*cells[number])) for number in missing)
     running = (
-        run_cells_on_ray(scenarios, None if ray is True else ray, workers)
+        run_cells_on_ray(waiting, None if ray is True else ray, workers)
         if ray and missing
-        else run_cells(scenarios, min(workers or cpu_count(), len(missing)))
+        else run_cells(waiting, min(workers or cpu_count(), len(missing)))
     )
     console, columns = Console(stderr=True), (*Progress.get_default_columns(), MofNCompleteColumn())
     with (

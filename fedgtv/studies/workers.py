@@ -9,30 +9,29 @@ from typing import Any
 
 from joblib.externals.loky import BrokenProcessPool, ProcessPoolExecutor
 
-from fedgtv.config.scenario import Scenario
 from fedgtv.errors import InputError
-from fedgtv.studies.cells import Outcome, reason, run_cell
+from fedgtv.studies.cells import Cell, Outcome, reason, run_cell
 
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 IDLE_SECONDS = 20  # after which a worker ends, even if the sweep was killed
 
 
-def run_cells(cells: Iterable[tuple[int, Scenario]], workers: int) -> Generator[tuple[int, Outcome]]:
+def run_cells(cells: Iterable[tuple[int, Cell]], workers: int) -> Generator[tuple[int, Outcome]]:
     """Each cell's number and outcome, as they finish."""
     if workers == 1:
-        yield from ((number, run_cell(scenario)) for number, scenario in cells)
+        yield from ((number, run_cell(cell)) for number, cell in cells)
     else:
         yield from _in_processes(iter(cells), workers)
 
 
-def _in_processes(cells: Iterator[tuple[int, Scenario]], workers: int) -> Iterator[tuple[int, Outcome]]:
+def _in_processes(cells: Iterator[tuple[int, Cell]], workers: int) -> Iterator[tuple[int, Outcome]]:
     """A pool for each worker, so that a cell which kills its process takes no other cell with it."""
     pools = [_pool() for _ in range(workers)]
     running: dict[Future[Outcome], tuple[int, int]] = {}
 
     def feed(worker: int) -> None:
-        for number, scenario in islice(cells, 1):
-            running[pools[worker].submit(run_cell, scenario)] = worker, number
+        for number, cell in islice(cells, 1):
+            running[pools[worker].submit(run_cell, cell)] = worker, number
 
     try:
         for worker in range(workers):

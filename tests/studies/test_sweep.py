@@ -110,6 +110,36 @@ def test_a_refused_combination_is_a_failed_cell_with_its_reason():
     assert study.table["score"].isna().tolist() == [False, False, True, False]
 
 
+def test_any_methods_with_settings_share_a_study_and_equal_their_own_runs(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import fedgtv\n"
+        "class Mine(fedgtv.Method):\n"
+        "    def fit(self, clients):\n"
+        "        return fedgtv.Fit(clients.new_models())"
+    )
+    fixed, records = {"name": "fedprox", "ridge": 0.0, "rounds": 4}, []
+    methods = [fixed, fixed | {"rounds": 2, "label": "short"}, fedgtv.methods.Global(), "mine:Mine"]
+    methods += [{"name": "gtvmin", "alpha": alpha} for alpha in (0, 5)]
+    shared = {"conditions": {"participation": 0.5}, "metrics": ["mae", "r2"], "evaluate_every": 2, "tol": 0.1}
+    keys = {"methods": methods, "grid": {"method.mu": [0.1, 10]}, "folder": tmp_path, "seeds": [1]}
+    study = sweep(**keys, **shared, callbacks=[records.append], out=tmp_path / "out")
+    assert study.methods == ["fedprox", "short", "global", "mine", "gtvmin(alpha=0)", "gtvmin(alpha=5)"]
+    rows = study.table.query("`method.mu` == 10").set_index("method")
+    assert rows["alpha_used"].dropna().tolist() == [0, 5]
+    data = clustered_regression(12, 2, 3, seed=1)
+    run = fedgtv.simulate(data, method=fixed | {"mu": 10}, seed=1, **shared)
+    for key in ("score", "r2", "r2_clients", "mae_worst_decile", "rounds", "bytes"):
+        assert rows.loc["fedprox", key] == pytest.approx(run.summary["methods"]["fedprox"][key])
+    curves = fedgtv.load_study(tmp_path / "out").curves.query("`method.mu` == 10 and method == 'fedprox'")
+    assert_frame_equal(curves[run.curves.columns].reset_index(drop=True), run.curves)
+    assert {"method": "short", "cell": "method.mu=10, seed=1"} in [
+        {key: record[key] for key in ("method", "cell")} for record in records
+    ]
+    methods[1] = methods[1] | {"rounds": 3}
+    with pytest.raises(fedgtv.InputError, match="scenario changed"):
+        sweep(**keys, **shared, callbacks=[records.append], out=tmp_path / "out", resume=True)
+
+
 def test_a_cells_warning_is_kept():
     table = sweep(grid={"max_rounds": [1, 1000]}, seeds=1).table
     assert table["warnings"].str.contains("did not converge").tolist() == [True, False]
@@ -138,7 +168,15 @@ def test_a_cells_warning_is_kept():
         ({"seeds": [1, 1]}, "twice"),
         ({"methods": ["ifka"]}, "did you mean 'ifca'"),
         ({"methods": []}, "list of names"),
-        ({"method": "ifca"}, "did you mean 'methods'"),
+        ({"method": "ifca", "methods": ["local"]}, "in one place"),
+        ({"methods": ["local", "Local"]}, "'local' twice"),
+        ({"methods": ["gtvmin", {"name": "fedprox", "mu": -1}]}, "mu must be"),
+        ({"methods": ["gtvmin", {"name": "cfl", "paper": True}]}, "needs the thresholds"),
+        ({"grid": {"method.mu": [1]}}, "none of the methods has"),
+        ({"against": "local"}, "unknown method 'local'"),
+        ({"figures": "png"}, "figure format"),
+        ({"metrics": ["auc"]}, "does not suit a regression"),
+        ({"ray": 3}, "ray must be"),
         ({"baselines": ["local"]}, "`methods`"),
         ({"penalty": "l1", "solver": "fedgd"}, "penalty"),
         ({"data": None}, r"\[data\]"),
