@@ -72,3 +72,28 @@ def label_text(column: pd.Series) -> pd.Series:
     distinct = text.unique()
     changes = respaced(distinct) if len(distinct) <= MAX_CLASSES else {}
     return text.replace(changes) if changes else text
+
+
+def node_keys(ids: pd.Index) -> pd.Index:
+    """What identifies each node, however a program printed its id.
+
+    Where all ids are whole numbers, 7, 7.0 and NumPy's 7.0e+00 are one id; 007 stays another.
+    """
+    texts = ids.str.replace("[\u00a0\u202f\u2009]", " ", regex=True)
+    as_floats = texts.str.fullmatch(r"[0-9]+(?:[.][0-9]*(?:[eE][+][0-9]+)?|[eE][+][0-9]+)")
+    if not as_floats.any() or not (as_floats | texts.str.fullmatch("[0-9]+")).all():
+        return texts
+    values = texts[as_floats].astype(float).to_numpy()
+    if (values % 1 != 0).any() or values.max() >= 2**53:
+        return texts
+    keys = texts.to_numpy(dtype=object, copy=True)
+    keys[as_floats] = values.astype(np.int64).astype(str)
+    return pd.Index(keys, dtype="str")
+
+
+def find_nodes(ids: pd.Index, known: pd.Index) -> Array:
+    """Each id's position among the `known` ones, as spelt or else by `node_keys`; -1 where it has none."""
+    positions = known.get_indexer(ids)
+    if (positions < 0).any() and (keys := node_keys(known)).is_unique:
+        return np.where(positions < 0, keys.get_indexer(node_keys(ids)), positions)
+    return positions

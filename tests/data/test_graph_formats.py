@@ -47,6 +47,8 @@ WRITERS = {
     "blank_zeros.csv": FRAME.replace(0, np.nan).to_csv,
     "commas.csv": lambda path: FRAME.to_csv(path, sep=";", decimal=","),
     "bare.txt": lambda path: np.savetxt(path, W),
+    "r_matrix.csv": FRAME.add_prefix("V").to_csv,
+    "savetxt.txt": lambda path: np.savetxt(path, [(i, j, i + j / 4) for i, j in PAIRS]),
     "edges.dta": lambda path: nx.to_pandas_edgelist(GRAPH).to_stata(path),
     "edges.csv.gz": lambda path: nx.to_pandas_edgelist(GRAPH).to_csv(path),
 }
@@ -147,6 +149,8 @@ BANNER = "%%MatrixMarket matrix coordinate pattern symmetric\n"
         ("g.mtx", BANNER + "9 9 500000000\n2 1\n", "cut short"),
         ("g.mat", "MATLAB 7.3".ljust(124) + "\0\2IM", "MATLAB 7.3"),
         ("g.txt", '*Vertices 2\n1 "a"\n2 "b"\n*Edges\n1 2\n', "Pajek"),
+        ("g.csv", FRAME.rename(columns={"1": "NaN"}).to_csv(), "rows and columns differ in '1', 'NaN'"),
+        ("g.csv", ",2\n1,3\n2,3\n", "line 1 .* missing, or a node"),
         ("g.gpickle", "", "a pickle"),
     ],
 )
@@ -229,3 +233,9 @@ def test_ordinary_lists_with_whole_weights_need_no_option(write, graph):
     ]
     ids, matrix = read_edges(write("".join(f"{i} {j} {weight}\n" for i, j, weight in edges), "edges.txt"))
     assert (len(ids), matrix.sum()) == (len(graph), 2 * sum(weight for *_, weight in edges))
+
+
+def test_one_id_in_two_printings_is_one_node(write):
+    assert read_edges(write("from,to\n1e+05,7\n100000,8.0\n007,8\n")).node_ids == ["100000", "7", "8", "007"]
+    assert read_edges(write("from,to\nAnn Lee,Bo\nCy,Ann\u00a0Lee\n")).node_ids == ["Ann Lee", "Bo", "Cy"]
+    assert read_edges(write("from,to\n1.1,1.10\n1.0,1.1\n")).node_ids == ["1.1", "1.10", "1.0"]

@@ -9,7 +9,7 @@ import pandas as pd
 from fedgtv.arrays import Array
 from fedgtv.data.cells import locate, parse_numbers, to_numbers
 from fedgtv.data.columns import names_rows
-from fedgtv.data.ids import look_alikes
+from fedgtv.data.ids import find_nodes, look_alikes, node_keys
 from fedgtv.data.io.delimited import SAMPLE_LINES
 from fedgtv.data.io.files import find_column, name_key
 from fedgtv.data.io.headers import below_header, table_rows
@@ -42,10 +42,11 @@ class EdgeTable:
         if self._starts_with_header(body, cells.attrs["notes"]):
             return below_header(cells, body.index[0], self.name)
         above, notes = cells.loc[: body.index[0] - 1], cells.attrs["notes"]
-        if (wide := (above != "").sum(axis=1) > 1).any():
+        is_node = above.iloc[:, 1:].isin(body.iloc[:SAMPLE_LINES, :2].stack().tolist()) & (above != "")
+        if (wide := ((above != "").sum(axis=1) > 1) | is_node.any(axis=1)).any():
             raise InputError(
                 f"line {wide.idxmax()} of {self.name} has fewer cells than the lines below; "
-                "is a weight missing?"
+                "is a weight missing, or a node?"
             )
         if (above != "").any(axis=None):
             notes.append(f"Skipped the lines of {self.name} above line {body.index[0]}.")
@@ -57,22 +58,25 @@ class EdgeTable:
 
     def _starts_with_header(self, body: pd.DataFrame, notes: list[str]) -> bool:
         first = body.iloc[0]
-        if _named_ends(first.tolist(), END_NAMES) or any(
+        if named_ends(first.tolist(), END_NAMES) or any(
             _key(cell) in WEIGHT_NAMES for cell in first.iloc[2:]
         ):
             return True
         if self.header is not None:
             return self.header
         numbers = [int(column) - 1 for column in (self.columns or ("1", "2"))[:2] if column.isdecimal()]
-        if len(numbers) < 2 or (first.iloc[0] == "" and self.columns is None):  # row names have no title
+        over_row_names = first.iloc[0] == "" and len(first) > 2 and body.iloc[:, 0].is_unique
+        if len(numbers) < 2 or over_row_names:
             return True
         numbers = np.clip(numbers, 0, body.shape[1] - 1).tolist()
+        if (first.iloc[numbers] == "").any():
+            return False  # and then refused, as an edge that lacks a node
         ends, rest = first.iloc[numbers], body.iloc[1:, numbers]
         rest = rest[(rest != "").any(axis=1)]
         if rest.empty:
             return False
         recurs = np.array([(rest == end).any(axis=None) for end in ends])
-        is_known = np.zeros(2, bool) if self.known is None else ends.isin(self.known).to_numpy()
+        is_known = np.zeros(2, bool) if self.known is None else find_nodes(pd.Index(ends), self.known) >= 0
         are_numbers = _is_number(ends)
         over_numbers = _is_number(rest.iloc[:1000].stack()).all()
         if _counts_the_rest(first, rest):
@@ -114,6 +118,8 @@ class EdgeTable:
         codes, nodes = pd.factorize(alternating)
         pairs = codes.reshape(-1, 2)
         if self.known is None:
+            merged, nodes = pd.factorize(node_keys(nodes))
+            pairs = merged[pairs]
             notes += look_alikes(nodes, "nodes") + self._text_among_numbers(nodes, pairs, rows.index)
         written = rows[chosen[2]] if len(chosen) > 2 else None
         shown = chosen if rows.attrs.get("headless") else list(map(repr, chosen))
@@ -145,9 +151,10 @@ class EdgeTable:
                 raise InputError(f"line {rows.index[0]} of {self.name}, {some(rows.iloc[0])}, {reason}")
             return list(rows)
         weights = [column for column in rows if _key(column) in WEIGHT_NAMES]
-        others = [column for column in rows if column not in weights and (rows[column] != "").any()]
-        named = _named_ends(others, END_NAMES + SHORT_END_NAMES)
-        others = [column for column in others if not names_rows(column) or column in (named or ())]
+        others = [column for column in rows if column not in weights]
+        named = named_ends(others, END_NAMES + SHORT_END_NAMES)
+        filled = [column for column in others if not names_rows(column) and (rows[column] != "").any()]
+        others = list(dict.fromkeys([*(named or ()), *filled]))
         ends = named or others[:2]
         if len(ends) < 2 or len(weights) > 1 or (len(others) > 2 and not named):
             raise InputError(
@@ -195,7 +202,7 @@ def _is_number(cells: pd.Series) -> Array:
     return ~parse_numbers(cells, ".")[1]
 
 
-def _named_ends(names: Sequence[str], pairs: Sequence[tuple[str, str]]) -> list[str] | None:
+def named_ends(names: Sequence[str], pairs: Sequence[tuple[str, str]]) -> list[str] | None:
     spelling = {_key(name): name for name in names}
     return next(([spelling[a], spelling[b]] for a, b in pairs if a in spelling and b in spelling), None)
 

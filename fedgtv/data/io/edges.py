@@ -9,7 +9,7 @@ import pandas as pd
 from scipy import sparse
 
 from fedgtv.arrays import Array
-from fedgtv.data.ids import check_distinct
+from fedgtv.data.ids import check_distinct, find_nodes
 from fedgtv.data.io import array_files, graph_formats
 from fedgtv.data.io.edge_lists import EdgeTable
 from fedgtv.data.io.files import DELIMITERS, TextOptions, as_text, is_typed, read_cells
@@ -98,7 +98,9 @@ def _read_listing(
     if columns is None and len(cells) < 2 * cells.shape[1] + 20:
         filled = cells != ""
         square = cells.loc[filled.sum(axis=1) > 1, filled.any()]
-        if square.size and (listing := graph_formats.read_adjacency(square, cells.attrs["notes"])):
+        if square.size and (
+            listing := graph_formats.read_adjacency(square, source.name, cells.attrs["notes"])
+        ):
             return listing
     body = cells.loc[find_header(cells) :]
     return table.listing(table.below_any_header(cells, body.loc[:, (body != "").any()]))
@@ -111,11 +113,11 @@ def _positions(listing: Listing, known: pd.Index, path: File) -> Array:
         if len(known) != n:
             raise InputError(f"{path} has {n:,} nodes without ids, but {len(known):,} are given")
         for first in (0, 1):
-            if ((positions := known.get_indexer(numbers_from(first, n))) >= 0).all():
+            if ((positions := find_nodes(numbers_from(first, n), known)) >= 0).all():
                 return positions
         listing.notes.append(f"{path} has no ids, so its rows were matched to the nodes in their order.")
         return np.arange(n)
-    positions = known.get_indexer(listing.nodes)
+    positions = find_nodes(listing.nodes, known)
     if (positions < 0).any():
         node = np.argmax(positions < 0)
         error = unknown("node", listing.nodes[node], known[:SUGGESTED_FROM])

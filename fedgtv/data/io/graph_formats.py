@@ -10,9 +10,10 @@ import pandas as pd
 from scipy import sparse
 
 from fedgtv.data.cells import holds_only_text, parse_numbers, to_numbers
-from fedgtv.data.ids import check_distinct, id_texts
+from fedgtv.data.ids import check_distinct, find_nodes, id_texts, node_keys
 from fedgtv.data.io import array_files
 from fedgtv.data.io.delimited import read_text
+from fedgtv.data.io.edge_lists import END_NAMES, named_ends
 from fedgtv.data.io.files import name_key
 from fedgtv.data.io.listing import Listing, matrix_listing, numbers_from
 from fedgtv.data.io.sources import Source, reading
@@ -119,43 +120,73 @@ def _from_pairs(pairs: np.ndarray, first: int, what: str) -> sparse.coo_array:
     return sparse.coo_array((np.ones(ends.shape[1]), tuple(ends)), shape=(ends.max(initial=0) + 1,) * 2)
 
 
-def read_adjacency(body: pd.DataFrame, notes: list[str]) -> Listing | None:
+def read_adjacency(body: pd.DataFrame, name: str, notes: list[str]) -> Listing | None:
     """The graph, if these cells are a square table of weights, with or without the nodes' names."""
     n_rows, width = body.shape
     top, left = pd.Index(body.iloc[0], dtype="str"), pd.Index(body.iloc[:, 0], dtype="str")
     if n_rows == width and _has_names_around(top, left):
-        nodes, cells = left[1:], body.iloc[1:, 1 + top[1:].get_indexer(left[1:])]
-        columns = (column.rename(name) for name, (_, column) in zip(nodes, cells.items(), strict=True))
-        weights = np.nan_to_num(np.column_stack([to_numbers(column) for column in columns]))
-        return matrix_listing(weights, check_distinct(nodes, "node"), "an adjacency table", notes)
+        nodes = check_distinct(node_keys(left[1:]), "node")
+        columns = (body.iloc[1:, 1 + at].rename(top[1 + at]) for at in _column_order(nodes, top[1:], name))
+        weights = _without_gaps(np.column_stack([to_numbers(column) for column in columns]), name, notes)
+        return matrix_listing(weights, nodes, "an adjacency table", notes)
     if n_rows == width and (bare := _bare_matrix(body)) is not None:
         form = "an adjacency table, nodes numbered from 1"
-        return matrix_listing(bare, numbers_from(1, width), form, notes, numbered=True)
+        return matrix_listing(
+            _without_gaps(bare, name, notes), numbers_from(1, width), form, notes, numbered=True
+        )
     if n_rows == width + 1 and top.is_unique and (bare := _bare_matrix(body.iloc[1:])) is not None:
-        return matrix_listing(bare, check_distinct(top, "node"), "an adjacency table", notes)
+        return matrix_listing(
+            _without_gaps(bare, name, notes),
+            check_distinct(node_keys(top), "node"),
+            "an adjacency table",
+            notes,
+        )
     return None
 
 
 def _has_names_around(top: pd.Index, left: pd.Index) -> bool:
-    if not top[1:].is_unique or set(top[1:]) != set(left[1:]):
-        return False
+    same = top[1:].is_unique and set(node_keys(top[1:])) == set(node_keys(left[1:]))
     if len(top) <= EDGE_LIST_WIDTH:
-        return top[0] == ""
+        return same and top[0] == ""
     # A symmetric matrix has the same cells along both sides too, but they are weights.
-    numbers = parse_numbers(pd.Series(top), ".")[0]
-    counts = (np.diff(numbers[1:]) == 1).all()
-    return bool(counts or (np.isnan(numbers[0]) and not (numbers[1:] % 1 > 0).any()))
+    across, down = (parse_numbers(pd.Series(side), ".")[0] for side in (top, left))
+    counts_across, counts_down = ((np.diff(side[1:]) == 1).all() for side in (across, down))
+    if same:
+        return bool(counts_across or (np.isnan(across[0]) and not (across[1:] % 1 > 0).any()))
+    return (
+        top[0] == ""
+        and not named_ends(top.tolist(), END_NAMES)
+        and (counts_across or counts_down or np.isnan(across).all())
+    )
+
+
+def _column_order(nodes: pd.Index, top: pd.Index, name: str) -> np.ndarray:
+    """The column of each row's node. R calls unnamed columns V1, V2, and puts X before a number."""
+    for names in (top, top.str.replace(r"^[VX](\d+)$", r"\1", regex=True)):
+        if names.is_unique and (order := find_nodes(nodes, names)).min() >= 0:
+            return order
+    lone = sorted(set(nodes) ^ set(node_keys(top))) or top[top.duplicated()]
+    raise InputError(f"{name} looks like an adjacency table, but its rows and columns differ in {some(lone)}")
+
+
+def _without_gaps(weights: np.ndarray, name: str, notes: list[str]) -> np.ndarray:
+    """A missing cell is no edge. That is plain where the table has no zeros, or leaves out one triangle."""
+    gaps = np.isnan(weights) & ~np.eye(len(weights), dtype=bool)
+    half = gaps[np.triu_indices_from(gaps, 1)].all() or gaps[np.tril_indices_from(gaps, -1)].all()
+    if gaps.any() and not half and np.count_nonzero(weights == 0) > np.count_nonzero(weights.diagonal() == 0):
+        notes.append(f"Took {gaps.sum():,} missing cells of {name} for weights of 0.")
+    return np.where(np.isnan(weights), 0, weights)
 
 
 def _bare_matrix(cells: pd.DataFrame) -> np.ndarray | None:
-    """The square of cells as weights, with 0 for empty ones, if it looks like an adjacency matrix."""
+    """The square of cells as weights, with NaN for missing ones, if it looks like an adjacency matrix."""
     flat = pd.Series(cells.to_numpy().ravel(), dtype="str")
     flat.attrs = cells.attrs
     if holds_only_text(flat):
         return None
     values, unreadable = parse_numbers(flat)
-    weights = np.nan_to_num(values).reshape(cells.shape)
+    weights = np.where(np.isnan(values), 0, values).reshape(cells.shape)
     signs = np.allclose(weights, weights.T), np.ptp(weights.diagonal()) == 0
     # A narrow table is more likely an edge list, so it needs both signs.
     likely = any(signs) if len(weights) > EDGE_LIST_WIDTH else all(signs) and len(weights) == EDGE_LIST_WIDTH
-    return weights if likely and not unreadable.any() else None
+    return values.reshape(cells.shape) if likely and not unreadable.any() else None
