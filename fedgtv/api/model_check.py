@@ -28,8 +28,27 @@ TOLERANCE = 0.02
 def check_model(model: Any, data: FederatedData) -> list[str]:
     """Check shapes, derivatives against finite differences, two rounds of training, and a save and load.
 
-    Returns the checks that passed. The first that fails raises an `InputError` that says what to mend, and an
-    exception in the model's own code passes through.
+    The first check that fails raises an `InputError` that says what to mend. An exception in the model's own
+    code passes through.
+
+    Parameters
+    ----------
+    model
+        Anything that the `model` option takes.
+    data : FederatedData
+        A few of its clients and rows are used.
+
+    Returns
+    -------
+    list of str
+        The checks that passed.
+
+    Examples
+    --------
+    >>> import fedgtv
+    >>> data = fedgtv.datasets.clustered_regression(n_clients=6, n_clusters=2, n_features=3)
+    >>> "gradient" in fedgtv.check_model("linear", data)
+    True
     """
     plan = Plan(Options(model=model))
     clients = in_process(data, plan, lambda federation: set_up(federation, plan))

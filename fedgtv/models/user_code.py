@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,11 @@ from fedgtv.models.base import Losses
 
 class SteppedLosses(Losses):
     """Losses whose local pass takes a few steps. Their learner offers "reach"."""
+
+    @property
+    def accelerator(self) -> Any:
+        """The PyTorch device that trains the model, unless that is the CPU."""
+        return None
 
     @abstractmethod
     def reach(self) -> Array:

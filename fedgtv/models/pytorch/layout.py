@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from fedgtv.arrays import Array
+from fedgtv.models.pytorch.device import OnDevice
 
 Tensors = dict[Any, Tensor]
 Table = Any
-"""A NumPy array, or a tensor on the device."""
+"""A NumPy array, or an `OnDevice`."""
 Clients = Array | int
 """An array of clients gives tensors a leading axis; a single client gives the module's own shapes."""
 
@@ -32,9 +33,10 @@ class Layout:
         """Tensors with the examples' types and devices. A single client's may be views of the table."""
         tensors = {}
         for name, example in self.examples.items():
-            values = table[clients, self.columns[name]]
-            if not isinstance(values, Tensor):
-                values = torch.from_numpy(np.require(values, requirements="W"))
+            if isinstance(table, OnDevice):
+                values = table.tensor[clients, self.columns[name]]
+            else:
+                values = torch.from_numpy(np.require(table[clients, self.columns[name]], requirements="W"))
             if name in self.as_bits:
                 values = values.to(torch.int16).view(example.dtype)
             tensors[name] = values.reshape(values.shape[:-1] + example.shape).to(example)
@@ -46,8 +48,8 @@ class Layout:
             values = tensors[name].detach().reshape(*np.shape(clients), self.examples[name].numel())
             if name in self.as_bits:
                 values = values.to(self.examples[name].dtype).contiguous().view(torch.int16)
-            if isinstance(table, Tensor):
-                table[clients, self.columns[name]] = values.to(table)
+            if isinstance(table, OnDevice):
+                table.tensor[clients, self.columns[name]] = values.to(table.tensor)
             else:  # NumPy has no bfloat16
                 values = values.float() if values.dtype == torch.bfloat16 else values
                 table[clients, self.columns[name]] = values.numpy(force=True)

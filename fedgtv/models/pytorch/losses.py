@@ -15,13 +15,14 @@ from fedgtv.models import class_shares
 from fedgtv.models.base import Shard
 from fedgtv.models.pytorch import scheduling
 from fedgtv.models.pytorch.batches import Batches, parts, take
+from fedgtv.models.pytorch.device import OnDevice
 from fedgtv.models.pytorch.layout import Clients, Table
 from fedgtv.models.pytorch.modules import layer_of
 from fedgtv.models.pytorch.network import Network
 from fedgtv.models.pytorch.optimizers import USUAL_STEP
 from fedgtv.models.pytorch.private import PASSES, STEP
 from fedgtv.models.pytorch.stacking import Loaded, load
-from fedgtv.models.pytorch.stepping import Pass, norms, sharpness
+from fedgtv.models.pytorch.stepping import Pass, norms, sharpness, spread
 from fedgtv.models.user_code import SteppedLosses, diverged
 
 LARGEST_PARAMETER = 1e12
@@ -42,6 +43,11 @@ class TorchLosses(SteppedLosses):
     @private.setter
     def private(self, rows: Array) -> None:
         self._private = self.network.private.current(rows)
+
+    @property
+    def accelerator(self) -> torch.device | None:
+        """The device on which a solver may keep its vectors and `private`, as `OnDevice` arrays."""
+        return None if self.network.device.type == "cpu" else self.network.device
 
     def export(self, W: Array) -> list[bytes] | None:
         return None if self.offsets is None else class_shares.to_bytes(self.offsets)
@@ -79,9 +85,11 @@ class TorchLosses(SteppedLosses):
         """Each training row's loss under its client's model."""
         return self._by_row(self.network.objective.row_losses, W, self.shard.rows, ())
 
-    def gradient(self, W: Array) -> Array:
+    def gradient(self, W: Table) -> Table:
         """Of the loss as `evaluate` takes it: without dropout, and with the running batch statistics."""
-        network, rows, result = self.network, self.shard.rows, np.zeros(W.shape, self.network.numpy_dtype)
+        network, rows = self.network, self.shard.rows
+        on_device = isinstance(W, OnDevice)
+        result = OnDevice(torch.zeros_like(W.tensor)) if on_device else np.zeros(W.shape, network.numpy_dtype)
         names = list(network.coupled.columns)
 
         def work(loaded: Loaded) -> None:
@@ -89,10 +97,12 @@ class TorchLosses(SteppedLosses):
             for share, chosen in parts(network, rows, loaded.clients):
                 for name, slope in loaded.gradients(names, *take(network, rows, chosen))[1].items():
                     total[name].add_(slope, alpha=share)
-            network.coupled.write(result, loaded.clients, total)
+            weights = spread(loaded, self.shard.weights[loaded.clients], total)
+            network.coupled.write(
+                result, loaded.clients, {name: total[name].mul_(weights[name]) for name in names}
+            )
 
         self._over_rows(work, W, rows)
-        result *= self.shard.weights.astype(result.dtype)[:, None]
         return result
 
     def reach(self) -> Array:
@@ -203,7 +213,7 @@ class TorchLosses(SteppedLosses):
         return [*chosen, *self.network.private.personal.columns]
 
     def _first_step(self, loader: Callable[[Clients], Loaded], clients: Clients, batches: Batches) -> Array:
-        recipe, dtype = self.network.recipe, self._private.dtype
+        recipe, dtype = self.network.recipe, self.network.numpy_dtype
         if step := recipe.step if recipe else self.settings.learning_rate:
             return np.full(np.shape(clients), step, dtype)
         return (1 / np.fmax(sharpness(loader(clients), next(batches.of(clients))), 1 / USUAL_STEP)).astype(

@@ -31,8 +31,8 @@ class Pass:
         """Plain SGD, implicit in the pull and so stable however strong that is."""
         loaded, anchors = self.loaded, self.anchors
         damping = 1 / (1 + rate * self.pull)
-        rates = _spread(loaded, -rate) | _spread(loaded, -rate * damping, anchors)
-        shares = _spread(loaded, 1 - damping, anchors)
+        rates = spread(loaded, -rate) | spread(loaded, -rate * damping, anchors)
+        shares = spread(loaded, 1 - damping, anchors)
         for batch in batches:
             for name, slope in self._gradients(batch)[1].items():
                 tensor = loaded.trained[name]
@@ -54,8 +54,8 @@ class Pass:
         loaded, anchors = self.loaded, self.anchors
         optimizer = recipe.resume(loaded.trained, state, float(np.max(decay)))
         damping = 1 / (1 + recipe.step * decay * self.pull)
-        dampings = _spread(loaded, damping if recipe.elementwise else np.ones(loaded.lead), anchors)
-        pulls = _spread(loaded, self.pull, anchors)
+        dampings = spread(loaded, damping if recipe.elementwise else np.ones(loaded.lead), anchors)
+        pulls = spread(loaded, self.pull, anchors)
 
         @torch.no_grad()
         def objective(batch: list[Tensor]) -> Tensor:
@@ -103,7 +103,7 @@ def sharpness(loaded: Loaded, batch: list[Tensor]) -> Array:
 
     base = direction = slopes_at({})
     for _ in range(POWER_ITERATIONS):
-        scales = _spread(loaded, PROBE_LENGTH / np.maximum(norms(loaded, direction), 1e-30))
+        scales = spread(loaded, PROBE_LENGTH / np.maximum(norms(loaded, direction), 1e-30))
         moved = slopes_at({name: scales[name] * direction[name] for name in names})
         direction = {name: moved[name] - base[name] for name in names}
     return norms(loaded, direction) / PROBE_LENGTH
@@ -115,7 +115,7 @@ def norms(loaded: Loaded, tensors: Tensors) -> Array:
     return np.linalg.norm(torch.stack(each).to(loaded.network.dtype).numpy(force=True).astype(float), axis=0)
 
 
-def _spread(loaded: Loaded, values: Array, names: Tensors | None = None) -> dict[str, Any]:
+def spread(loaded: Loaded, values: Array, names: Tensors | None = None) -> dict[str, Any]:
     """A number per client, in the shape that multiplies each named tensor."""
     tensors = loaded.trained if names is None else names
     if not loaded.lead:
