@@ -85,6 +85,10 @@ def load_study(folder: str | PathLike[str]) -> Study:
     Returns
     -------
     Study
+
+    Examples
+    --------
+    >>> print(load_study("runs/study").to_markdown())  # doctest: +SKIP
     """
     if not Path(folder, IDENTITY).is_file():
         raise InputError(f"{folder} holds no study: it has no {IDENTITY}")

@@ -16,6 +16,12 @@ from fedgtv.models import MLP, Sklearn
 from tests.reference import LeastSquares
 
 FIXED = {"graph": nx.path_graph(8), "alpha": 0.1, "n_clusters": None}
+CLASSIC = ["local", "global", "fedavg", "ditto", "ifca", "cfl", "oracle"]
+
+
+def quick(name):
+    """The other methods tune many settings, so they get few rounds."""
+    return name if name in CLASSIC else {"name": name, "rounds": 3, "ridge": 0.01}
 
 
 class Regression(LeastSquares):
@@ -34,13 +40,13 @@ def data():
 def test_neither_test_rows_nor_the_truth_nor_the_nodes_change_a_fit(train, data, name):
     blind = replace(data, test=None, true_parameters=None)
     blind = blind if name == "oracle" else replace(blind, true_clusters=None)
-    ours, theirs = train(data, name), train(blind, name, nodes=3)
+    ours, theirs = train(data, quick(name)), train(blind, quick(name), nodes=3)
     assert ours.settings == pytest.approx(theirs.settings)
     np.testing.assert_allclose(ours.parameters, theirs.parameters, atol=1e-8)
 
 
 def test_rounds_and_bytes_are_all_that_the_history_holds_for_the_method(data):
-    run = fedgtv.simulate(data, baselines=list(BASELINES), **FIXED)
+    run = fedgtv.simulate(data, baselines=list(map(quick, BASELINES)), **FIXED)
     for name in BASELINES:
         lines, figures = run.history[run.history["phase"] == name], run.summary["methods"][name]
         assert (figures["rounds"], figures["bytes"]) == (len(lines), lines["bytes"].sum())
@@ -74,16 +80,26 @@ def test_the_demos_two_baselines_take_a_few_hundred_round_trips():
 )
 def test_every_baseline_learns_with_other_kinds_of_model(data, model):
     rounds = None if getattr(model, "convex", False) else 24
-    run = fedgtv.simulate(data, model=model, baselines=list(BASELINES), max_rounds=rounds, **FIXED)
+    run = fedgtv.simulate(data, model=model, baselines=CLASSIC, max_rounds=rounds, **FIXED)
     scores = {name: figures["score"] for name, figures in run.summary["methods"].items()}
     assert max(scores["global"], scores["fedavg"]) < 0.9 * np.mean(data.test.y**2)
     assert max(scores[name] for name in ("local", "ditto", "ifca", "cfl", "oracle")) < scores["global"] / 2
 
 
+@pytest.mark.parametrize("model", [Regression(True), Regression(False)], ids=["convex", "numpy"])
+def test_the_personalised_methods_learn_with_a_model_of_ones_own(data, model):
+    names = ["fedavg_ft", "pfedme", "fedamp"]
+    run = fedgtv.simulate(data, model=model, method="fedprox", baselines=names, max_rounds=6, n_clusters=None)
+    scores = {name: figures["score"] for name, figures in run.summary["methods"].items()}
+    assert 2 * max(scores[name] for name in names) < scores["fedprox"] < 0.9 * np.mean(data.test.y**2)
+
+
 def test_estimators_get_what_predictions_allow(data):
     tree = DecisionTreeRegressor(max_depth=3, random_state=0)
-    run = fedgtv.simulate(data, model=Sklearn(tree, shared=30), baselines="auto,ditto", max_rounds=3, **FIXED)
-    assert list(run.summary["methods"]) == ["gtvmin", "local", "fedavg", "ditto"]
+    run = fedgtv.simulate(
+        data, model=Sklearn(tree, shared=30), baselines="auto,ditto,fedavg_ft", max_rounds=3, **FIXED
+    )
+    assert list(run.summary["methods"]) == ["gtvmin", "local", "fedavg", "ditto", "fedavg_ft"]
     tests = map(data.test.of, range(8))
     errors = [np.mean((tree.fit(*data.train.of(i)).predict(X) - y) ** 2) for i, (X, y) in enumerate(tests)]
     np.testing.assert_allclose(run.clients["score_local"], errors)
@@ -95,7 +111,7 @@ def test_clients_with_one_row_or_none_give_no_nan(train, name, counts):
     rng = np.random.default_rng(0)
     Xs, ys = [rng.normal(size=(m, 3)) for m in counts], [rng.normal(size=m) for m in counts]
     data = FederatedData.from_arrays(Xs, ys, true_clusters=np.arange(len(counts)) % 2, task="regression")
-    assert np.isfinite(train(data, name).parameters).all()
+    assert np.isfinite(train(data, quick(name)).parameters).all()
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,12 @@ def test_test_rows_have_each_clients_own_class_shares(skew, n_clients, n_rows, s
     assert not set(data.train.X[:, 0]) & set(data.test.X[:, 0])
 
 
+def test_no_test_row_is_of_a_class_that_its_client_never_trained_on():
+    data = partition(np.arange(6000), np.arange(6000) % 10, 20, label_skew=10, n_test=75)
+    for client in range(20):
+        assert set(data.test.of(client)[1]) <= set(data.train.of(client)[1])
+
+
 def test_a_rare_class_is_both_trained_and_tested_on():
     labels = np.r_[np.arange(2998) % 4, 4, 4]
     data = partition(ROWS, labels, 5, classes_per_client=1, n_test=3)

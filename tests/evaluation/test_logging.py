@@ -31,6 +31,7 @@ def test_tensorboard_gets_a_run_for_each_training_inside_its_folder(tmp_path):
     callback.close()
 
 
+@pytest.mark.slow
 def test_mlflow_gets_a_finished_run_for_each_training(tmp_path, monkeypatch):
     mlflow = pytest.importorskip("mlflow")
     monkeypatch.chdir(tmp_path)
