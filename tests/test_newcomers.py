@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 import fedgtv
 from fedgtv.datasets import clustered_regression
-from fedgtv.graphs import Coordinates
+from fedgtv.graphs import Coordinates, Learned
 from fedgtv.models import Linear
 
 
@@ -59,3 +59,34 @@ def test_a_newcomer_with_nothing_to_go_on_is_refused():
         run.join(np.ones((2, 2)), [1.5])
     with pytest.raises(fedgtv.InputError, match="attributes"):
         run.join(attributes={"size": 3})
+
+
+def test_a_newcomer_of_one_row_gets_its_posterior_between_the_clusters():
+    data = clustered_regression(40, 2, 3, 10)
+    run = fedgtv.simulate(data, model=Linear(intercept=False))
+    centres = run.cluster_parameters
+    x = 0.1 * (centres[0] - centres[1]) / np.square(centres[0] - centres[1]).sum() + np.cross(*centres)
+    y = x @ centres[0]
+    odds = np.exp((x @ (centres[0] - centres[1])) ** 2 / (2 * 0.1**2))
+    newcomer = run.join(x[None], [y])
+    assert_allclose(newcomer.memberships, np.array([odds, 1]) / (1 + odds), atol=0.03)
+    assert_allclose(newcomer.parameters, newcomer.memberships @ centres, atol=0.01)
+    assert set(run.clusters[list(newcomer.neighbours)]) == {0, 1}
+
+
+def test_the_newcomer_meets_the_given_weights():
+    data, M = clustered_regression(20, 1, 3, 10, spread=0.5), np.array([[4, 1, 0], [1, 1, 0], [0, 0, 0.1]])
+    weights = {"penalty_weights": M, "client_weights": np.full(20, 3.0)}
+    run = fedgtv.simulate(data, model=Linear(intercept=False), graph="knn", alpha=0.5, **weights)
+    X, y = data.test.of(0)
+    newcomer = run.join(X, y)
+    pulls = 0.5 * np.array(list(newcomer.neighbours.values()))
+    anchor = M @ (pulls @ run.parameters[list(newcomer.neighbours)])
+    expected = np.linalg.solve(3 * X.T @ X / len(y) + pulls.sum() * M, 3 * X.T @ y / len(y) + anchor)
+    assert_allclose(newcomer.parameters, expected, atol=1e-6)
+
+
+def test_the_number_of_neighbours_survives_saving(tmp_path):
+    data = clustered_regression(40, 1, 2, 6)
+    fedgtv.simulate(data, graph=Learned(neighbours=2), alpha=1.0, n_clusters=None).save(tmp_path)
+    assert len(fedgtv.load_run(tmp_path).join(*data.test.of(0)).neighbours) == 2

@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from fedgtv.evaluation.results import Results
 from fedgtv.report import curve_plots, layout, run_plots
 from fedgtv.report.pages import Picture, picture, render
+from fedgtv.report.structure import structure
 from fedgtv.report.wording import method_name, number
 
 PLOTS = ("scores", "graph", "embedding", "convergence", "alpha_path", "group_shares", "bounds")
@@ -27,6 +28,7 @@ def run_report(results: Results) -> str:
         "run.html",
         **_headlines(results),
         pictures=pictures,
+        structure=structure(results),
         phases=phases.drop(index=list(results.summary["methods"]), errors="ignore").itertuples(),
         certificates=run_plots.certificates(results),
         plain_differs="cluster" in results.columns and run_plots.plain_differs(results),
@@ -52,7 +54,7 @@ def _headlines(results: Results) -> dict[str, Any]:
 def _verdict(summary: dict[str, Any]) -> str:
     """The main method against the best method that is not told the truth."""
     scores = {name: figures["score"] for name, figures in summary["methods"].items()}
-    ours, sign = scores.pop(summary["method"]), 1 if summary["task"] == "regression" else -1
+    ours, sign = scores.pop(summary["method"]), -1 if run_plots.higher_is_better(summary) else 1
     title = method_name(summary["method"])
     if math.isnan(ours):
         return f"{title}'s models could not be scored."

@@ -29,12 +29,26 @@ MOST_GROUPS = 8
 RASTER_FROM = 400  # points or lines; past this a bitmap is smaller than vectors
 # Other hues than the clusters', so that a group is not taken for a cluster.
 GROUP_COLOURS = ("#3b3561", "#b8b0e0", "#7a4b1e", "#e3c08d", "#1f5f5b", "#9ed3cb", "#8e2c48", "#f0b3c3")
-BOUNDS = {"deviation": "observed deviation", "sharp_bound": "sharp bound", "bound": "published bound"}
-GRAPHS = {"first": "starting graph", "cut": "rewired and cut graph", "attributes": "graph from attributes"}
+BOUNDS = {
+    "deviation": "observed deviation",
+    "gradient_bound": "gradient bound",
+    "sharp_bound": "sharp bound",
+    "bound": "published bound",
+}
+GRAPHS = {
+    "evidence": "graph from the evidence",
+    "first": "starting graph",
+    "cut": "rewired and cut graph",
+    "attributes": "graph from attributes",
+}
 
 
 def score_name(summary: dict[str, Any]) -> str:
     return f"{'held-out' if summary['scored_on'] == 'test' else 'training'} {summary['metric']}"
+
+
+def higher_is_better(summary: dict[str, Any]) -> bool:
+    return bool(summary.get("higher_is_better", summary["task"] != "regression"))
 
 
 def scores(results: Results, ax: Axes) -> None:
@@ -50,7 +64,7 @@ def scores(results: Results, ax: Axes) -> None:
     ax.set_ylim(max(len(methods), 2) - 0.5, -0.5)
     ax.margins(x=0.14)
     ax.set_xlim(left=0)
-    better = "lower" if summary["task"] == "regression" else "higher"
+    better = "higher" if higher_is_better(summary) else "lower"
     tidy(ax, f"{score_name(summary)} ({better} is better)")
     legend_above(ax, handles, ["all clients", "the worst tenth of clients"])
 
@@ -121,6 +135,8 @@ def alpha_path(results: Results, ax: Axes) -> None:
     selection, alpha = results.summary["selection"], results.summary["alpha"]
     if alpha is None:
         raise NothingToPlot("The method has no alpha.")
+    if selection.get("learner") and not selection.get("path"):
+        raise NothingToPlot(f"Alpha = {alpha:g} was learned together with the weights, so there is no path.")
     if not selection.get("path"):
         raise NothingToPlot(f"Alpha was set to {alpha:g} without validation, so there is no path.")
     path = pd.DataFrame(selection["path"])
@@ -170,7 +186,7 @@ def group_shares(results: Results, ax: Axes) -> None:
 
 def bounds(results: Results, ax: Axes) -> None:
     shown = [certificate for certificate in certificates(results) if certificate["applies"]]
-    values = np.array([[certificate[key] for key in BOUNDS] for certificate in shown], float)
+    values = np.array([[certificate.get(key, np.nan) for key in BOUNDS] for certificate in shown], float)
     values[~np.isfinite(values) | (values <= 0)] = np.nan
     if not shown or np.isnan(values[:, 1:]).all():
         raise NothingToPlot("The theorem gives no finite, positive bound for a cluster of this run.")
@@ -187,7 +203,7 @@ def bounds(results: Results, ax: Axes) -> None:
     ax.set_yticks(places, [f"cluster {certificate['cluster']}" for certificate in shown])
     ax.set_ylim(len(shown) - 0.5, -0.5)
     tidy(ax, "squared distance from the cluster's mean, summed")
-    legend_above(ax, handles, list(BOUNDS.values()))
+    legend_above(ax, handles, list(BOUNDS.values()), 2)
 
 
 def certificates(results: Results) -> list[dict[str, Any]]:

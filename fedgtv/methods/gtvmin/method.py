@@ -7,7 +7,7 @@ from fedgtv.config.options import Plan
 from fedgtv.federation.clients import Clients
 from fedgtv.methods.base import Fit, Method
 from fedgtv.methods.gtvmin import screening
-from fedgtv.methods.gtvmin.selection import select
+from fedgtv.methods.gtvmin.choice import choose_coupling
 from fedgtv.support import checks
 
 
@@ -35,26 +35,46 @@ class GTVMin(Method):
 
     def objection(self, clients: Clients) -> str | None:
         self._with_own_options(clients).solver  # noqa: B018  (refuses a solver that does not suit the model)
+        clients.weights()  # and weights that do not
         return None
 
     def fit(self, clients: Clients) -> Fit:
         clients = self._with_own_options(clients)
-        selection = select(clients)
-        clients, graph = clients.with_ridge(selection.ridge), selection.graph
-        models = selection.start or clients.new_models()
+        clients, coupling = choose_coupling(clients)
+        clients, graph = clients.with_ridge(coupling.ridge), coupling.graph
+        models = coupling.start or clients.new_models()
         clients.place_for(graph)
         clients.history.phase = "solve"
-        limit = self.rounds or clients.plan.options.max_rounds
-        solution = clients.solve(models, graph, selection.alpha, max_rounds=limit, final=True)
+        penalty_weights, client_weights = clients.weights(coupling.penalty_weights, coupling.client_weights)
+        solution = clients.solve(
+            models,
+            graph,
+            coupling.alpha,
+            penalty_weights=penalty_weights,
+            client_weights=client_weights,
+            max_rounds=self.rounds or clients.plan.options.max_rounds,
+            final=True,
+        )
+        memberships, unlike = coupling.memberships, coupling.arrays.get("unlike")
         return Fit(
             models,
+            clusters=None if memberships is None else memberships.argmax(axis=1),
             graph=graph,
-            alpha=selection.alpha,
+            alpha=coupling.alpha,
             solution=solution,
-            n_clusters=selection.n_clusters,
-            excluded=screening.excluded(clients, graph),
-            summary={"selection": selection.record},
-            notes=[*selection.notes, *screening.verdict(clients, graph)],
+            penalty_weights=penalty_weights,
+            client_weights=client_weights,
+            excluded=unlike if unlike is not None and unlike.any() else screening.excluded(clients, graph),
+            arrays=coupling.arrays | ({} if memberships is None else {"memberships": memberships}),
+            summary={
+                "structure": coupling.structure,
+                "selection": {
+                    "clusters_tried": coupling.counts,
+                    "weights_follow_rows": coupling.client_weights is not None,
+                }
+                | coupling.record,
+            },
+            notes=[*coupling.notes, *screening.verdict(clients, graph)],
         )
 
     def _with_own_options(self, clients: Clients) -> Clients:

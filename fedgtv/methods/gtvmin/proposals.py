@@ -1,4 +1,4 @@
-"""The graphs among which validation chooses, each built from the rows in a clients's scope."""
+"""The graphs among which validation chooses, each built from the rows in a view's scope."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,6 +17,7 @@ from fedgtv.graphs.learned import Learned
 from fedgtv.graphs.matrices import from_pairs
 from fedgtv.methods.gtvmin import partitions, screening
 from fedgtv.methods.gtvmin.alphas import Scale
+from fedgtv.methods.gtvmin.coupling import Coupling
 from fedgtv.methods.gtvmin.graph_learner import learn_graph
 from fedgtv.methods.gtvmin.partitions import Partition
 from fedgtv.methods.gtvmin.rewiring import rewire
@@ -26,6 +27,7 @@ RINGS = 4
 CUT_LEVEL = 4  # clients in one cluster probably share a model, so that path begins at a large alpha
 # Simplest first. Each is a property of `Proposals`.
 GRAPHS = {
+    "evidence": "the graph from the evidence",
     "random": "a random graph, which draws every client towards the federation's mean",
     "cut": "the rewired graph, cut between the clusters",
     "attributes": "the nearest neighbours by the clients' attributes",
@@ -39,6 +41,11 @@ GRAPHS = {
 class Proposal:
     graph: sparse.csr_array
     start: Models | None = None
+
+
+def has_attributes(clients: Clients) -> bool:
+    attributes = clients.roster.attributes
+    return attributes is not None and not attributes.empty and bool(attributes.notna().all(axis=None))
 
 
 def first_graph(clients: Clients) -> sparse.csr_array:
@@ -58,19 +65,28 @@ def _build(rule: GraphRule, clients: Clients) -> sparse.csr_array:
 
 @dataclass
 class Proposals:
-    """Each graph is built on first use. `earlier` holds a fold's graphs, from which learning goes on."""
+    """Each graph is built on first use. `earlier` holds a fold's graphs, from which learning goes on.
+
+    Beside a coupling `from_evidence`, only the graphs that could add something to it are proposed.
+    """
 
     clients: Clients
     scale: Scale
+    from_evidence: Coupling | None = None
     earlier: "Proposals | None" = None
     counts_tried: dict[int, float] = field(default_factory=dict)
 
     def available(self) -> list[str]:
         """The graphs worth validating; the likeliest winner is first, so others can be dropped early."""
-        learned, attributes = self.clients.plan.learned, self.clients.roster.attributes
+        learned, complete = self.clients.plan.learned, has_attributes(self.clients)
         if not learned:
             return ["updated" if self.clients.plan.graph_learner else "first"]
-        complete = attributes is not None and not attributes.empty and attributes.notna().all(axis=None)
+        if self.from_evidence:
+            return [
+                "evidence",
+                *["attributes"] * complete,
+                *["rewired"] * self.from_evidence.record["shaped"],
+            ]
         optional = {"cut": learned.cut and self.partition.count > 1, "attributes": complete}
         return [
             name for name in ("cut", "rewired", "random", "attributes", "first") if optional.get(name, True)
@@ -81,9 +97,19 @@ class Proposals:
         """The stages of learning that have been built."""
         return {name: vars(self)[name].graph for name in ("first", "rewired", "cut") if name in vars(self)}
 
+    def start(self, name: str) -> Models | None:
+        """Where a path of alphas begins. A network's all begin alike, or the longest trained would win."""
+        alike = self.clients.plan.learned and not self.clients.learner.convex
+        return self.rewired.start if alike else getattr(self, name).start
+
+    @cached_property
+    def evidence(self) -> Proposal:
+        assert self.from_evidence is not None
+        return Proposal(self.from_evidence.graph, self.from_evidence.start)
+
     @cached_property
     def attributes(self) -> Proposal:
-        return Proposal(_build(Attributes(), self.clients))
+        return Proposal(_build(Attributes(), self.clients), self.from_evidence and self.from_evidence.start)
 
     @cached_property
     def first(self) -> Proposal:

@@ -15,6 +15,7 @@ from fedgtv.methods.gtvmin.evidence.posterior import (
 )
 
 LOOSENESS = 10.0 ** np.arange(15)
+LOOSENING = np.log(100)  # what a client's log likelihood must gain for it to leave the others' spread
 OWN_NOISE_DOF = 1.0
 
 
@@ -39,8 +40,9 @@ def beliefs(
         for factor in LOOSENESS:
             wide = replace(mixture, spread=factor * coupled_spread, noise_dof=mixture.noise and OWN_NOISE_DOF)
             found = settled_posterior(theirs, wide)
-            better = found.log_likelihood > best + 1
-            best[better], lines["looseness"][unlike[better]] = found.log_likelihood[better], factor
+            fit = found.log_likelihood - (LOOSENING if factor > 1 else 0)
+            better = fit > best
+            best[better], lines["looseness"][unlike[better]] = fit[better], factor
             for name, values in _lines(found, wide, uncertainty, covariance).items():
                 lines[name][unlike[better]] = values[better]
     return lines
@@ -57,7 +59,7 @@ def _lines(
 
 
 def _covariances(found: Posterior, mixture: Mixture, uncertainty: Array, means: Array, full: bool) -> Array:
-    """What a client's rows leave of the spread and of its centre's uncertainty, plus the doubt between centres."""
+    """What its rows leave of the spread and of the centre's uncertainty, plus the doubt between centres."""
 
     def product(A: Array, B: Array) -> Array:
         return A.transpose(0, 2, 1) @ B if full else np.einsum("nri,nri->ni", A, B)

@@ -6,11 +6,12 @@ import numpy as np
 
 from fedgtv.arrays import Array
 from fedgtv.methods.gtvmin.evidence.counts import LOGIT_NOISE, Tree, neighbours, starting_spread
-from fedgtv.methods.gtvmin.evidence.fitting import Estimate
+from fedgtv.methods.gtvmin.evidence.fitting import LEAST_NOISE, Estimate
 from fedgtv.methods.gtvmin.evidence.operations import Agreement, Gaps
 from fedgtv.methods.gtvmin.evidence.posterior import Mixture
 from fedgtv.methods.gtvmin.evidence.rounds import Rounds
 from fedgtv.methods.gtvmin.evidence.search import Prior, Sampler
+from fedgtv.methods.gtvmin.evidence.spread import orientation_cost
 from fedgtv.methods.gtvmin.evidence.structure import agreement_p_value
 from fedgtv.methods.gtvmin.evidence.sums import NOISE_DOFS, NOISE_FACTORS
 
@@ -36,7 +37,11 @@ class Spreads:
     @property
     def gain(self) -> float:
         """In the log evidence, from having a spread."""
-        return max(one.log_evidence for one in (self.diagonal, self.full) if one) - self.none.log_evidence
+        best = self.diagonal.log_evidence
+        if full := self.full:
+            sums = full.sums["curvatures"].sum(axis=0), full.sums["sizes"].sum()
+            best = max(best, full.log_evidence - orientation_cost(full.mixture.spread, *sums))
+        return best - self.none.log_evidence
 
     @property
     def log_evidence(self) -> float:
@@ -71,7 +76,7 @@ class Finding:
 
 
 def compare(rounds: Rounds) -> Finding:
-    family, n, rows = rounds.family, len(rounds.counts), rounds.counts.sum()
+    family, n = rounds.family, len(rounds.counts)
     noise = (1.0, float(NOISE_DOFS[-1])) if family.has_noise else (None, None)
     origin = Mixture(np.zeros((1, family.size)), np.ones(1), np.zeros(family.size), *noise, True)
     (pooled,) = rounds.fit([Estimate.starting_at(origin)], 2 if family.exact else 30)
@@ -97,12 +102,16 @@ def compare(rounds: Rounds) -> Finding:
 
 def _decide(rounds: Rounds, single: Spreads, several: Spreads | None) -> Finding:
     def finding(estimate: Estimate, structure: str, reason: str, shaped: bool = False) -> Finding:
+        if structure == "shared" and (unlike := estimate.sums["unlike"]) > n / 4:
+            structure, reason = "undecided", f"{unlike:.0f} of {n} clients are unlike the rest"
         return Finding(_with_noise_levels(rounds, estimate), structure, reason, [], shaped)
 
     n, rows = len(rounds.counts), rounds.counts.sum()
     gain = several.log_evidence - single.none.log_evidence if several else single.gain
     differ = f"the log evidence that clients differ is {gain:+,.1f}"
-    p = _agreement(rounds, single.none) if gain < max(OVERWHELMING * rows, SOME) else None
+    # The test leaves out the clients that the pooled fit cannot explain, so it is blind to a cluster of them.
+    blind = several and single.none.sums["unlike"] > several.best().sums["unlike"] + 1
+    p = _agreement(rounds, single.none) if gain < max(OVERWHELMING * rows, SOME) and not blind else None
     if p is not None:
         test = f"a test of homogeneity that assumes no form for the noise gives p = {p:.1g}"
         if gain > SOME and p > DOUBTS:
@@ -178,8 +187,8 @@ def _samplers(rounds: Rounds, single: Spreads) -> tuple[list[Sampler], bool]:
     if family.exact and free.noise and slopes and level > (free.noise + slopes) / 4 and rows > 2 * n:
         within = Prior(prior.mean, free.spread + (free.noise + slopes) / family.size, free.noise + slopes)
         samplers.append(Sampler(family, within, n, rows - n, own_levels=True))
-    typical = np.median(counts)
-    return samplers, bool(typical < family.size and (typical < 3 or slopes > 2 * (free.noise or LOGIT_NOISE)))
+    typical, varied = np.median(counts), slopes > 2 * (free.noise or LOGIT_NOISE)
+    return samplers, bool(typical < family.size < rows / 4 and (typical < 3 or varied))
 
 
 def _fewest(evidence: dict[int, float]) -> int:
@@ -188,8 +197,8 @@ def _fewest(evidence: dict[int, float]) -> int:
 
 
 def _agreement(rounds: Rounds, pooled: Estimate) -> float | None:
-    """The test compares a client's rows with each other, so most clients must have two."""
-    if (rounds.counts > 1).sum() < len(rounds.counts) / 2:
+    """The test compares a client's rows with each other, so it needs two of them, and some noise."""
+    if (rounds.counts > 1).sum() < len(rounds.counts) / 2 or pooled.mixture.noise == LEAST_NOISE:
         return None
     whitening = np.linalg.cholesky(pooled.uncertainty[0] * rounds.counts.sum())
     return agreement_p_value(rounds.ask(Agreement, vars(pooled.mixture), whitening))
@@ -203,7 +212,7 @@ def _gap(rounds: Rounds, estimate: Estimate) -> float:
 
 
 def _with_noise_levels(rounds: Rounds, best: Estimate) -> Estimate:
-    """The best fit, made again with heavier tails in the prior of the noise levels if those clearly differ."""
+    """The fit, made again with heavier tails in the prior of the noise levels if those clearly differ."""
     if best.mixture.noise is None:
         return best
     fits = best.sums["noise_fits"]

@@ -76,15 +76,13 @@ class Family:
     def surveyed(self, sums: dict[str, Array], regression: bool) -> "Family":
         """For a user's model, from `survey`.
 
-        A regression's loss is taken for a sum of squared errors, or the like, if it is about as large as the
-        gradients' scatter implies. Any other loss is taken for a negative log likelihood.
+        A regression's loss that vanishes where the predictions are right is a deviance, with a noise level to
+        be learned. Any other loss is taken for a negative log likelihood.
         """
         curvature = sums["curvature"] / sums["rows"]
         curvature = np.where(curvature > 0, curvature, curvature.max() or 1.0)
-        level, implied = 2 * sums["cost"] / sums["rows"], 2 * sums["cost"] / sums["rows"]
-        if sums["halved"]:
-            implied = (sums["scatter"] / curvature).mean() / sums["halved"]
-        has_noise = bool(regression and sums["negative"] == 0 and 0 < level < 2 * implied)
+        level = 2 * sums["cost"] / sums["rows"]
+        has_noise = bool(regression and sums["cost_when_right"] < 1e-9 * sums["cost"])
         factor = float(1 / level) if has_noise else 1.0
         units = (1.0 if has_noise else 0.5) / np.sqrt(factor * curvature)
         return replace(self, units=units, factor=factor, has_noise=has_noise)
@@ -126,7 +124,8 @@ class UserLikelihood(Likelihood):
 
     def cost(self, W: Array) -> Array:
         with np.errstate(all="ignore"):  # somebody else's model may overflow
-            return np.fmin(self.losses.value(self._own(W)), 1e100)
+            cost = np.fmin(self.losses.value(self._own(W)), 1e100)
+        return np.maximum(cost, 0) if self.family.has_noise else cost
 
     def expand(self, W: Array) -> tuple[Array, Array]:
         units, cost = self.family.units, self.cost(W)
@@ -135,7 +134,7 @@ class UserLikelihood(Likelihood):
         hessians += 1e-6 * self.counts[:, None, None] * np.eye(len(units))
         # Where a loss is flat, as Huber's is far out, its expansion would fall below zero. Bend it up.
         fall = squares(square_root(hessians, gradients)[1])
-        flat = (cost > 0) & (fall > 2 * cost)
+        flat = (cost > 0) & (fall > 2 * cost) & self.family.has_noise
         bend = 1 / (2 * cost[flat]) - 1 / fall[flat]
         hessians[flat] += bend[:, None, None] * gradients[flat, :, None] * gradients[flat, None, :]
         return square_root(hessians, gradients)
@@ -147,18 +146,18 @@ class UserLikelihood(Likelihood):
         return np.stack([part.gradient(W) * self.family.units for part in parts], axis=1)
 
     def survey(self) -> dict[str, Any]:
-        """Sums at the origin. The gradients of two halves of a client's rows differ by noise alone."""
-        origin, both = np.zeros((self.rows.n_clients, self.family.size)), self.counts > 1
-        costs, halves = self.cost(origin), self.scores(origin[0])[both]
-        first, second = ((self.counts[both, None] + odd) // 2 for odd in (1, 0))
-        differences = (halves[:, 0] / first - halves[:, 1] / second) ** 2 / (1 / first + 1 / second)
-        return {
-            "cost": costs.sum(),
-            "negative": (costs < 0).sum(),
+        """At the origin: the cost, its curvature, and the cost if the targets were the predictions."""
+        origin, rows = np.zeros((self.rows.n_clients, self.family.size)), self.rows
+        sums = {
+            "cost": self.cost(origin).sum(),
             "curvature": np.einsum("nii->i", self.losses.hessians(self._own(origin))),
-            "scatter": differences.sum(axis=0),
-            "halved": both.sum(),
+            "cost_when_right": 0.0,
         }
+        if self.learner.schema.task == "regression" and len(rows.y):
+            right = replace(rows, y=self.learner.outputs(self.family.origin, np.ones(1), None, rows.X))
+            costs = UserLikelihood(self.family, self.learner, right, self.ids).cost(origin)
+            sums["cost_when_right"] = np.abs(costs).sum()
+        return sums
 
     def _own(self, V: Array) -> Array:
         return self.family.origin + self.family.units * V

@@ -5,13 +5,13 @@ cluster at random, the GTVMin objective is the negative log posterior, but for t
 """
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-from scipy.stats import chi2
 
 from fedgtv.arrays import Array
 from fedgtv.errors import some
+from fedgtv.federation.clients import Clients
 from fedgtv.methods.gtvmin.coupling import Coupling
 from fedgtv.methods.gtvmin.evidence.comparison import Finding, compare
 from fedgtv.methods.gtvmin.evidence.fitting import Estimate
@@ -21,9 +21,6 @@ from fedgtv.methods.gtvmin.evidence.sums import NOISE_DOFS, NOISE_FACTORS
 from fedgtv.methods.gtvmin.keys import uniform
 from fedgtv.methods.gtvmin.membership_graph import membership_graph, sure_clients
 
-if TYPE_CHECKING:
-    from fedgtv.federation.clients import Clients
-
 SAMPLE = 4000  # clients on which the fits are compared
 DEGREE, THIN_DEGREE, MANY_CLIENTS = 16, 8, 20_000
 FUSED = 0.01  # what is left between clients that share a parameter, as a share of its standard error
@@ -32,8 +29,8 @@ MOST_COVARIANCES = 8_000_000  # numbers; past it, only variances are kept
 PERSONAL = 0.05  # the share of a parameter's estimate that a typical client's own rows decide
 
 
-def learn(clients: "Clients", with_ridge: bool) -> Coupling:
-    """Learn the graph, the weights, alpha and, `with_ridge`, the ridge."""
+def learn(clients: Clients) -> Coupling:
+    """Learn the graph, the weights, alpha and, unless the model is named, the ridge."""
     rounds = Rounds(clients)
     sample = rounds.usable & (uniform(rounds.keys, 999) * rounds.usable.sum() < SAMPLE)
     finding, lines = _learn_from(rounds, sample)
@@ -42,7 +39,7 @@ def learn(clients: "Clients", with_ridge: bool) -> Coupling:
         finding, lines = _learn_from(
             rounds, sample | missed & (uniform(rounds.keys, 998) * missed.sum() < SAMPLE)
         )
-    return _coupling(rounds, finding, lines, with_ridge)
+    return _coupling(rounds, finding, lines)
 
 
 def _learn_from(rounds: Rounds, sample: Array) -> tuple[Finding, dict[str, Array]]:
@@ -55,7 +52,15 @@ def _learn_from(rounds: Rounds, sample: Array) -> tuple[Finding, dict[str, Array
     covariance = "full" if n * rounds.family.size**2 <= MOST_COVARIANCES else "diagonal"
     rounds.choose(np.ones(n, bool))
     sent = vars(estimate.mixture), coupled_spread(estimate), estimate.uncertainty
-    return finding, rounds.ask(Conclude, *sent, covariance if estimate.mixture.spread.any() else None)
+    lines = rounds.ask(Conclude, *sent, covariance if estimate.mixture.spread.any() else None)
+    order = np.argsort(
+        -np.bincount(lines["memberships"].argmax(axis=1), minlength=estimate.count), kind="stable"
+    )
+    mixture = replace(
+        estimate.mixture, centres=estimate.mixture.centres[order], shares=estimate.mixture.shares[order]
+    )
+    largest_first = replace(estimate, mixture=mixture, uncertainty=estimate.uncertainty[order])
+    return replace(finding, estimate=largest_first), lines | {"memberships": lines["memberships"][:, order]}
 
 
 def coupled_spread(estimate: Estimate) -> Array:
@@ -66,7 +71,7 @@ def coupled_spread(estimate: Estimate) -> Array:
     return spread + (least if spread.ndim == 1 else np.diag(least))
 
 
-def _coupling(rounds: Rounds, finding: Finding, lines: dict[str, Array], with_ridge: bool) -> Coupling:
+def _coupling(rounds: Rounds, finding: Finding, lines: dict[str, Array]) -> Coupling:
     clients, family, estimate = rounds.clients, rounds.family, finding.estimate
     mixture, spread, counts = estimate.mixture, coupled_spread(estimate), clients.counts
     heard = lines["noise"] > 0  # a lost client's lines are zeros
@@ -80,12 +85,13 @@ def _coupling(rounds: Rounds, finding: Finding, lines: dict[str, Array], with_ri
     tiny = LISTENING * min(1.0, curvature.sum() / (diagonal.sum() * max((~sure).sum(), 1))) or LISTENING
     degree = DEGREE if mixture.spread.any() and len(sure) < MANY_CLIENTS else THIN_DEGREE
     graph = membership_graph(memberships, sure, rounds.keys, degree, tiny / looseness)
-    weights = family.factor * np.maximum(counts, 1) / noise * np.where(sure, 1, tiny)
+    row_weights = family.factor * np.maximum(counts, 1) / noise
+    weights = row_weights * np.where(sure, 1, tiny)
     # The scale is free, so the weights are made to read well and alpha takes what is left.
     weight_unit = float(weights[sure].mean() if sure.any() else weights.mean())
     metric = precision / (family.units**2 if spread.ndim == 1 else np.outer(family.units, family.units))
     metric_unit = float(np.exp(np.log(diagonal / family.units**2).mean()))
-    ridge = estimate.count / (2 * estimate.variance * weights.sum()) if with_ridge else None
+    ridge = estimate.count / (2 * estimate.variance * weights.sum()) if clients.plan.model is None else None
 
     grouped = estimate.count > 1 and finding.structure != "continuum"
     arrays = {name: lines[name] for name in ("misfit", "covariances") if name in lines}
@@ -94,6 +100,7 @@ def _coupling(rounds: Rounds, finding: Finding, lines: dict[str, Array], with_ri
     arrays |= {"origin": family.origin, "units": family.units} | (
         {} if grouped else {"components": memberships}
     )
+    arrays["row_weights"] = np.where(lines["unlike"], weights, row_weights) / weight_unit
     record = {
         "learner": "evidence",
         "shaped": finding.shaped,
@@ -101,8 +108,9 @@ def _coupling(rounds: Rounds, finding: Finding, lines: dict[str, Array], with_ri
         "noise": mixture.noise,
         "noise_dof": mixture.noise_dof,
         "factor": family.factor,
-        "weight_unit": weight_unit,
-        "kinds": _kinds(estimate),
+        "scaling": scaling.to_dict() if (scaling := getattr(clients.learner, "row_scaling", None)) else None,
+        "outputs": getattr(clients.learner, "n_outputs", None),
+        "personal": _personal(estimate),
         **_noise_for_intervals(estimate),
     }
     return Coupling(
@@ -131,18 +139,15 @@ def _noise_for_intervals(estimate: Estimate) -> dict[str, Any]:
     }
 
 
-def _kinds(estimate: Estimate) -> list[str]:
-    """For each parameter: "personal", "by cluster" or "shared"."""
+def _personal(estimate: Estimate) -> list[bool]:
+    """For each parameter, whether a typical client's own rows have a say in it."""
     mixture, sums = estimate.mixture, estimate.sums
     spread = mixture.spread if mixture.spread.ndim == 1 else np.diag(mixture.spread)
     own = spread * np.einsum("kii->i", sums["curvatures"]) / max(sums["sizes"].sum(), 1)
-    precisions = 1 / np.einsum("kii->ki", estimate.uncertainty)
-    scatter = (precisions * (mixture.centres - np.average(mixture.centres, 0, precisions)) ** 2).sum(axis=0)
-    between = scatter > chi2.isf(0.01 / len(own), max(estimate.count - 1, 1))
-    return np.where(own > PERSONAL, "personal", np.where(between, "by cluster", "shared")).tolist()
+    return (own > PERSONAL).tolist()
 
 
-def _notes(clients: "Clients", finding: Finding, unlike: Array, wild: Array, listening: Array) -> list[str]:
+def _notes(clients: Clients, finding: Finding, unlike: Array, wild: Array, listening: Array) -> list[str]:
     verdict = {
         "shared": "One model fits all clients",
         "clusters": f"The clients fall into {finding.estimate.count} clusters",
@@ -156,7 +161,7 @@ def _notes(clients: "Clients", finding: Finding, unlike: Array, wild: Array, lis
     }
     for cause, marked in causes.items():
         if marked.any():
-            names = some(clients.ids[client] for client in np.flatnonzero(marked))
+            names = some(clients.roster.ids[client] for client in np.flatnonzero(marked))
             notes.append(f"Client {names} has {cause}, so it has no say in their models. Check its data.")
     if unsure := int((listening & ~unlike).sum()):
         notes.append(f"Unsure of their cluster: {unsure:,} clients, who each listen to every plausible one.")

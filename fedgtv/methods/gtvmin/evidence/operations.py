@@ -27,7 +27,7 @@ _cached: WeakKeyDictionary[Any, tuple[bytes, Batches]] = WeakKeyDictionary()
 
 @dataclass(frozen=True)
 class Survey(Operation):
-    """Each client's key, and whether its features are wild. For a user's model, the sums that set its scales."""
+    """Each client's key, and whether its features are wild. A user's model adds sums for its scales."""
 
     total_rows: int
 
@@ -108,7 +108,7 @@ class MixtureSums(_OnBatches):
 
 @dataclass(frozen=True)
 class DrawComponents(_OnBatches):
-    """Step `step` of each sampler, from its `Proposal`. In those named in `own_levels` intercepts are left out."""
+    """A step of each sampler, from its `Proposal`. Those in `own_levels` leave the intercepts out."""
 
     proposals: dict[str, dict[str, Any]]
     own_levels: list[str]

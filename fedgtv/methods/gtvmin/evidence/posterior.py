@@ -30,7 +30,7 @@ NEWTON_STEPS, HALVINGS, NEWTON_TOLERANCE = 12, 12, 1e-3
 NOISE_PASSES = 3
 ODDS_OF_UNLIKE = 1e-4  # the prior odds that a client belongs to no component
 UNLIKE_VARIANCE = 2.0  # of such a client's standardised parameters
-GROSS = 10.0  # times the usual noise variance
+GROSS = 8.0  # times the noise variance that one client in a thousand exceeds
 
 
 @dataclass(frozen=True)
@@ -134,11 +134,11 @@ def _within_mixture(likelihood: Likelihood, mixture: Mixture, misfit: Array) -> 
     B, e, *by_pair = fits.pairs(clients, components)
     rss, fitted = (np.maximum(np.bincount(clients, weights * values, len(counts)), 0) for values in by_pair)
     dof, unlike = np.maximum(counts - fitted, 0), np.zeros(len(counts), bool)
-    if mixture.noise is not None:
+    if mixture.noise is not None and mixture.noise_dof is not None:
         # Swap the residuals' density at the client's noise level for its integral over that level.
         log_likelihood += (rss / noise - fitted * np.log(noise)) / 2
         log_likelihood += student(rss, dof, mixture.noise, mixture.noise_dof)
-        unlike = rss > GROSS * mixture.noise * (dof + 4)
+        unlike = rss > GROSS * 1000 ** (2 / mixture.noise_dof) * mixture.noise * (dof + 4)
     each = log_weights, memberships, unlike, log_likelihood, noise, np.column_stack([rss, dof])
     return Posterior(*each, clients, components, weights, B, e, apply_transposed(B, e))
 

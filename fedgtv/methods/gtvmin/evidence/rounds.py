@@ -1,18 +1,16 @@
 """Coordinator side: the loops of round trips that fit mixtures and run samplers."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from fedgtv.arrays import Array
+from fedgtv.federation.clients import Clients
 from fedgtv.federation.operation import PerClient
 from fedgtv.methods.gtvmin.evidence.families import Family
 from fedgtv.methods.gtvmin.evidence.fitting import Estimate, update
 from fedgtv.methods.gtvmin.evidence.operations import DrawComponents, MixtureSums, Survey
 from fedgtv.methods.gtvmin.evidence.search import Sampler
-
-if TYPE_CHECKING:
-    from fedgtv.federation.clients import Clients
 
 MOST_ITERATIONS, MOST_DRAWS = 12, 400
 SETTLED, SETTLED_PER_CLIENT = 0.05, 2e-4  # in the log evidence
@@ -22,7 +20,7 @@ HOPELESS = 10.0  # a fit ends when it trails by this much, and by this many time
 class Rounds:
     """The clients, seen as a source of sums. Only those that `choose` names take part."""
 
-    def __init__(self, clients: "Clients") -> None:
+    def __init__(self, clients: Clients) -> None:
         self.clients, self.models, self.family = clients, clients.new_models(), Family.of(clients.learner)
         rows = int(clients.counts.sum())
         survey = clients.run(Survey(rows), self.models)
@@ -43,7 +41,7 @@ class Rounds:
     def fit(
         self, starts: list[Estimate], most: int = MOST_ITERATIONS, rival: float | None = None
     ) -> list[Estimate]:
-        """Fit side by side. With a `rival`'s log evidence, those that cannot catch up with the best end early."""
+        """Fit side by side. Given a `rival`'s log evidence, those that cannot catch up end early."""
         estimates, active = list(starts), list(range(len(starts)))
         settled = SETTLED + SETTLED_PER_CLIENT * len(self.counts)
         for step in range(most):

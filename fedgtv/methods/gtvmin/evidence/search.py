@@ -7,7 +7,7 @@ has found a cluster is quiet and keeps its clients. Noisy components are kept at
 majority of one cluster can take them over.
 """
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 
 import numpy as np
 from scipy.special import entr

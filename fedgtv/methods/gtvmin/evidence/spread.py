@@ -41,6 +41,17 @@ def update_diagonal(
     return np.clip(updated, LEAST, MOST), dof
 
 
+def orientation_cost(spread: Array, curvature: Array, n_clients: float) -> float:
+    """Occam's factor for the axes of a full spread, from the Fisher information on each angle between two.
+
+    A thin spread fits a few clusters nearly as well as their centres do, and must pay for its direction too.
+    """
+    variances, axes = np.linalg.eigh(spread)
+    along = np.maximum(np.einsum("ia,ij,ja->a", axes, curvature, axes), 0)
+    information = np.subtract.outer(variances, variances) ** 2 * np.outer(along, along) / max(n_clients, 1)
+    return float(np.log1p(information).sum() / 4)
+
+
 def update_full(spread: Array, scatter: Array, curvature: Array) -> tuple[Array, float]:
     """The new covariance under an inverse Wishart prior with a diagonal scale, and its degrees of freedom."""
     size, root = len(spread), np.linalg.cholesky(spread)

@@ -53,7 +53,8 @@ def gap_sums(found: Posterior, mixture: Mixture, precision: Array) -> Array:
     information = squares(apply(found.B[lines], towards)) + 1e-100
     places = (towards * found.g[lines]).sum(axis=1) / information
     noise = np.maximum(1 / information - 1 / (((towards @ precision) * towards).sum(axis=1) + 1e-100), 1e-12)
-    between = (places > 0) & (places < 1) & (noise < 1)
+    places = np.where(np.abs(places) < 1e-4, np.abs(places), places)  # rows without noise
+    between = (places >= 0) & (places < 1) & (noise < 1)
     places, deviations = places[between], np.sqrt(noise[between] + WIDTHS[:, None] ** 2)
     peaks = np.exp(-((places / deviations) ** 2) / 2) + np.exp(-(((1 - places) / deviations) ** 2) / 2)
     density = peaks / (deviations * np.sqrt(2 * np.pi) * (2 * ndtr(1 / deviations) - 1))
