@@ -27,6 +27,7 @@ class MixtureLearner(Learner):
 
     def __post_init__(self) -> None:
         self.size, self.ridge = self.component.size, self.component.ridge
+        self.row_scaling = getattr(self.component, "row_scaling", None)
 
     def initial(self) -> Array:
         return self.component.initial()
@@ -39,6 +40,13 @@ class MixtureLearner(Learner):
         """Views of the weights (clients, components), and of the components' parameters and private rows."""
         rows = private.reshape(len(private), self.n_components, -1)
         return rows[:, :, 0], rows[:, :, 1 : 1 + self.size], rows[:, :, 1 + self.size :]
+
+    def restored_private(self, private: Array) -> Array:
+        """A copy whose components are in the units of the encoded rows."""
+        assert self.row_scaling is not None
+        components = self.parts(restored := private.copy())[1]
+        components[:] = self.row_scaling.restore(components.reshape(-1, self.size)).reshape(components.shape)
+        return restored
 
     def losses(self, shard: Shard) -> Losses:
         return MixtureLosses(self, shard)

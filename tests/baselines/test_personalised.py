@@ -52,9 +52,7 @@ def test_only_the_body_travels():
 def test_a_tuned_fedem_finds_the_clusters_and_predicts_after_loading(tmp_path, monkeypatch):
     monkeypatch.setattr("fedgtv.report.run_report", lambda results: "")
     method = {"name": "fedem", "components": 2, "passes": 5}
-    run = fedgtv.simulate(
-        DATA, method=method, max_rounds=25, model={"name": "linear", "ridge": 0}, out=tmp_path
-    )
+    run = fedgtv.simulate(DATA, method=method, max_rounds=25, out=tmp_path)
     figures = run.summary["methods"]["fedem"]
     assert figures["ari"] == 1
     loaded = fedgtv.load_run(tmp_path)
