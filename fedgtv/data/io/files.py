@@ -106,9 +106,6 @@ def is_typed(path: File) -> bool:
     return Source(path).suffix in TYPED
 
 
-is_parquet = is_typed
-
-
 def read_cells(
     path: File,
     *,
