@@ -57,12 +57,12 @@ def test_learning_works_with_the_other_penalties(penalty):
 
 def test_the_parameters_solve_gtvmin_on_all_rows_for_the_chosen_graph_and_alpha():
     data = clustered_regression(30, 2, 4, 6, size_skew=0.5, spread=0.2)
-    run = fedgtv.simulate(data, tol=1e-10)
+    run = fedgtv.simulate(data, model="linear", tol=1e-10)
     Xs, ys = zip(*map(data.train.of, range(30)), strict=True)
     problem = Problem(Xs, ys, nx.to_numpy_array(run.graph))
-    assert_allclose(
-        run.parameters, dense_solution(problem, run.alpha, None, run.model.ridge, True), atol=1e-6
-    )
+    weights = {"weights": run.client_weights, "metric": run.penalty_weights, "rescale": True}
+    expected = dense_solution(problem, run.alpha, ridge=0, intercept=True, **weights)
+    assert_allclose(run.parameters, expected, atol=1e-6)
     assert run.total_rounds > run.rounds
 
 

@@ -150,7 +150,7 @@ def test_the_local_baseline_is_tuned_where_rows_equal_features():
 def test_a_networks_candidate_graphs_get_equal_training():
     pytest.importorskip("torch")
     data = clustered_regression(8, 2, 3, 20)
-    run = fedgtv.simulate(data, model=MLP(hidden=4), alpha=1e-6, max_rounds=2, n_clusters=None)
+    run = fedgtv.simulate(data, model=MLP(hidden=[4]), alpha=1e-6, max_rounds=2, n_clusters=None)
     losses = [entry["loss"] for entry in run.summary["selection"]["path"]]
     assert len(losses) > 2 and max(losses) < 1.01 * min(losses)
 

@@ -64,7 +64,9 @@ class GTVMin(Method):
             solution=solution,
             penalty_weights=penalty_weights,
             client_weights=client_weights,
-            excluded=unlike if unlike is not None and unlike.any() else screening.excluded(clients, graph),
+            excluded=unlike
+            if unlike is not None and 0 < unlike.mean() < 0.5
+            else screening.excluded(clients, graph),
             arrays=coupling.arrays | ({} if memberships is None else {"memberships": memberships}),
             summary={
                 "structure": coupling.structure,

@@ -7,7 +7,7 @@ import numpy as np
 from fedgtv.arrays import Array
 from fedgtv.methods.gtvmin.evidence.counts import LOGIT_NOISE, Tree, neighbours, starting_spread
 from fedgtv.methods.gtvmin.evidence.fitting import LEAST_NOISE, Estimate
-from fedgtv.methods.gtvmin.evidence.operations import Agreement, Gaps
+from fedgtv.methods.gtvmin.evidence.operations import Agreement, ClusterCosts, Gaps
 from fedgtv.methods.gtvmin.evidence.posterior import Mixture
 from fedgtv.methods.gtvmin.evidence.rounds import Rounds
 from fedgtv.methods.gtvmin.evidence.search import Prior, Sampler
@@ -171,8 +171,12 @@ def _fit_mixtures(rounds: Rounds, single: Spreads) -> tuple[Spreads, dict[int, E
             break
         explored.add(count)
         starts = neighbours(found[count])
-    counts = (count for count in (1, *found) if count in trees[0].cuts)
-    return single, found, {count: trees[0].loss(count) / rounds.family.factor for count in counts}
+    tree = Tree(samplers[0], whole=True)
+    tables = {count: tree.centres(count) for count in (1, *found) if count in tree.cuts}
+    tables = {count: one.mixture.centres for count, one in found.items()} | tables
+    sums = rounds.ask(ClusterCosts, vars(single.diagonal.mixture), list(tables.values()))
+    losses = sums["costs"] / (max(sums["rows"], 1) * rounds.family.factor)
+    return single, found, dict(zip(tables, losses.tolist(), strict=True))
 
 
 def _samplers(rounds: Rounds, single: Spreads) -> tuple[list[Sampler], bool]:

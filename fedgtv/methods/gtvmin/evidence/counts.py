@@ -23,11 +23,12 @@ def starting_spread(family: Family, noise: float | None) -> Array:
 class Tree:
     """Ward's tree on a sampler's components, in the metric of the pooled curvature."""
 
-    def __init__(self, sampler: Sampler) -> None:
+    def __init__(self, sampler: Sampler, whole: bool = False) -> None:
         self.sampler, parts = sampler, sampler.parts
         # Beside clear clusters, a noisy component holds strays, and one client alone is no cluster.
         settled = parts.rows[sampler.quiet].sum() > 0.9 * parts.rows.sum()
         kept = sampler.quiet if settled else parts.sizes >= min(2, parts.sizes.max())
+        kept = kept | whole
         self.parts, self.noise = parts.combined(np.eye(len(kept))[kept]), sampler.fits.noise[kept]
         self.cuts, self.heights = _ward(sampler.centres[kept], self.parts.rows, parts.curvatures.sum(axis=0))
 
@@ -38,11 +39,8 @@ class Tree:
         jumps = 2 + np.argsort(costs[1:] / (costs[:-1] + 1e-300), kind="stable")[:2]
         return sorted({count for count in (most, *jumps.tolist(), *LADDER) if 1 < count <= most})
 
-    def loss(self, count: int) -> float:
-        """The mean cost of a training row, when every client uses the model of its cluster."""
-        parts, offsets, _ = self._fitted(count)
-        bent = np.einsum("ki,kij,kj->k", offsets, parts.curvatures, offsets)
-        return float((parts.costs - (offsets * parts.linear).sum(axis=1) + bent / 2).sum() / parts.rows.sum())
+    def centres(self, count: int) -> Array:
+        return self.sampler.prior.mean + self._fitted(count)[1]
 
     def start(self, count: int, single: Estimate) -> Estimate:
         """A mixture of `count` components, with what else it needs from the fit of a `single` one."""

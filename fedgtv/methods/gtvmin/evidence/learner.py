@@ -53,6 +53,8 @@ def _learn_from(rounds: Rounds, sample: Array) -> tuple[Finding, dict[str, Array
     rounds.choose(np.ones(n, bool))
     sent = vars(estimate.mixture), coupled_spread(estimate), estimate.uncertainty
     lines = rounds.ask(Conclude, *sent, covariance if estimate.mixture.spread.any() else None)
+    if lines["unlike"][rounds.usable].all():  # there are no others to be unlike
+        lines["unlike"], lines["looseness"] = rounds.wild, np.where(rounds.wild, lines["looseness"], 1.0)
     order = np.argsort(
         -np.bincount(lines["memberships"].argmax(axis=1), minlength=estimate.count), kind="stable"
     )
@@ -91,7 +93,11 @@ def _coupling(rounds: Rounds, finding: Finding, lines: dict[str, Array]) -> Coup
     weight_unit = float(weights[sure].mean() if sure.any() else weights.mean())
     metric = precision / (family.units**2 if spread.ndim == 1 else np.outer(family.units, family.units))
     metric_unit = float(np.exp(np.log(diagonal / family.units**2).mean()))
-    ridge = estimate.count / (2 * estimate.variance * weights.sum()) if clients.plan.model is None else None
+    ridge = (
+        _prior_precision(estimate, family.penalised) / (2 * weights.sum())
+        if clients.plan.model is None
+        else None
+    )
 
     grouped = estimate.count > 1 and finding.structure != "continuum"
     arrays = {name: lines[name] for name in ("misfit", "covariances") if name in lines}
@@ -129,6 +135,13 @@ def _coupling(rounds: Rounds, finding: Finding, lines: dict[str, Array]) -> Coup
     )
 
 
+def _prior_precision(estimate: Estimate, penalised: Array) -> float:
+    """Of all centres together. A ridge shrinks each client's own part too, so the spread limits it."""
+    spread, n = estimate.mixture.spread, max(float(estimate.sums["sizes"].sum()), 1.0)
+    variances = spread[penalised] if spread.ndim == 1 else np.linalg.eigvalsh(spread[penalised][:, penalised])
+    return 1 / (estimate.variance / estimate.count + variances.max(initial=0) / (PERSONAL * n))
+
+
 def _noise_for_intervals(estimate: Estimate) -> dict[str, Any]:
     """The prior of the noise levels that fits best, which may have heavier tails than the weights' has."""
     if estimate.mixture.noise is None:
@@ -144,7 +157,8 @@ def _personal(estimate: Estimate) -> list[bool]:
     mixture, sums = estimate.mixture, estimate.sums
     spread = mixture.spread if mixture.spread.ndim == 1 else np.diag(mixture.spread)
     own = spread * np.einsum("kii->i", sums["curvatures"]) / max(sums["sizes"].sum(), 1)
-    return (own > PERSONAL).tolist()
+    by_chance = min(2 * np.sqrt(2 / max(sums["sizes"].sum(), 1)), 0.5)
+    return (own > max(PERSONAL, by_chance)).tolist()
 
 
 def _notes(clients: Clients, finding: Finding, unlike: Array, wild: Array, listening: Array) -> list[str]:

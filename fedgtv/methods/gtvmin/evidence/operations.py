@@ -148,6 +148,22 @@ class Agreement(_OnBatches):
 
 
 @dataclass(frozen=True)
+class ClusterCosts(_OnBatches):
+    """For each table of centres, the costs at each client's best one. Those unlike `mixture` are left out."""
+
+    mixture: dict[str, Any]
+    tables: list[Array]
+
+    def run(self, node: LocalClients, models: LocalModels) -> dict[str, Reduction]:
+        parts = []
+        for _, likelihood in _or_nobody(self, self.batches(node, models)):
+            usual = ~settled_posterior(likelihood, Mixture(**self.mixture)).unlike
+            costs = np.array([likelihood.costs(table).min(axis=1)[usual].sum() for table in self.tables])
+            parts.append({"costs": costs, "rows": likelihood.counts[usual].sum()})
+        return _totals(parts)
+
+
+@dataclass(frozen=True)
 class Gaps(_OnBatches):
     """The sums of the test for gaps between a mixture's components."""
 

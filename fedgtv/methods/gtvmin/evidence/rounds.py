@@ -27,6 +27,8 @@ class Rounds:
         if "curvature" in survey:
             self.family = self.family.surveyed({**survey, "rows": rows}, clients.schema.task == "regression")
         self.keys, self.wild = survey["keys"], survey["wild"]
+        if not clients.counts[~self.wild].any():
+            self.wild = np.zeros(clients.n_clients, bool)
         self.usable = (clients.counts > 0) & ~self.wild
         self.choose(self.usable)
 
