@@ -24,10 +24,32 @@ SHAPE = ("task", "n_classes", "feature_shape")
 def certify(
     data: FederatedData, run: Run, members: Iterable[Any], center: ArrayLike | None = None
 ) -> Certificate:
-    """Every term of the cluster bound for the clients whose ids are `members`. No row leaves its client.
+    """Bound how far the models of a set of clients lie from their mean. No row leaves its client.
 
-    data: what the run was trained on. center: any parameter vector; by default the members' mean.
-    docs/certificates.md explains the result.
+    Parameters
+    ----------
+    data : FederatedData
+        What the run was trained on.
+    run : Run
+        A GTVMin run, from `simulate` or `load_run`.
+    members : iterable
+        The ids of two or more clients.
+    center : array of shape (size,), optional
+        The centre of Theorem 1, like a row of ``run.parameters``; by default the members' mean.
+
+    Returns
+    -------
+    Certificate
+        The `deviation`, the three bounds on it with their terms, and a `verdict`.
+
+    Examples
+    --------
+    >>> import fedgtv
+    >>> data = fedgtv.datasets.clustered_regression(n_clients=12, n_clusters=1, n_features=3)
+    >>> run = fedgtv.simulate(data, graph="knn", alpha=10.0)
+    >>> found = fedgtv.certify(data, run, data.client_ids)
+    >>> found.deviation <= found.gradient_bound
+    True
     """
     if not isinstance(run, Run):
         raise InputError(f"run must be what simulate or load_run returns, not a {type(run).__name__}")
@@ -48,9 +70,12 @@ def certify(
             clients = clients.with_ridge(run.summary["ridge"])
         federation.lost = np.flatnonzero(id_texts(run.client_ids).isin(id_texts(run.summary["lost_clients"])))
         models = clients.load(parameters, results.arrays["private"])
-        certifier = Certifier(clients, results.graph, run.alpha, run.summary["penalty"], models, parameters)
+        certifier = Certifier(
+            clients, results.graph, run.alpha, run.summary["penalty"], models, results.arrays
+        )
+        (found,) = certifier.of_sets([positions], point[None])
         _check_losses(certifier, results.arrays["local_losses"])
-        return certifier.of_sets([positions], point[None])[0]
+        return found
 
     run._learner  # noqa: B018  (refuses a model of another size than the run's)
     weighted = run._scenario.get("weight_by_rows", False)

@@ -33,6 +33,9 @@ def find_clusters(clients: Clients, fit: Fit, parameters: Array) -> Clusters:
     if (count := plan.n_clusters) is None:
         return Clusters()
     clients.history.phase = "clustering"
+    clients = clients.standardised(keep_ridge=True)
+    scaling = clients.learner.row_scaling
+    parameters = scaling.standardise(parameters) if scaling else parameters
     parameters, notes = without_excluded(clients, parameters), []
     own = None if fit.clusters is None else np.unique(fit.clusters, return_inverse=True)[1]
     own_count = fit.n_clusters if own is None else int(own.max()) + 1
@@ -58,7 +61,10 @@ def find_clusters(clients: Clients, fit: Fit, parameters: Array) -> Clusters:
     return Clusters(
         record,
         {"cluster": found.labels, "plain_cluster": found.plain_labels},
-        {"cluster_parameters": centres, "coordinates": found.coordinates},
+        {
+            "cluster_parameters": scaling.restore(centres) if scaling else centres,
+            "coordinates": found.coordinates,
+        },
         notes + [f"{note[0].upper()}{note[1:].removesuffix('.')}." for note in found.notes],
     )
 
@@ -77,7 +83,10 @@ def _with_models(
             centres = pool(
                 clients, pooled, labels, centres, tol=max(clients.plan.options.tol, 1e-4), rounds=rounds
             )
-        return {"centres": centres, "scores": vars(clients.evaluate(pooled, judged_rows(clients)))}
+        return {
+            "centres": centres,
+            "scores": vars(clients.evaluate(clients.restored(pooled), judged_rows(clients))),
+        }
 
     roster, trained = clients.roster, clients.checkpointed("cluster models", train)
     scores = Scores(**trained["scores"])

@@ -23,6 +23,7 @@ from fedgtv.federation.setup import set_up
 from fedgtv.methods.base import Fit, Method
 from fedgtv.methods.choice import choose_methods
 from fedgtv.methods.fitting import train
+from fedgtv.methods.units import restored, view_for
 from fedgtv.models.base import Model
 
 Outcome = dict[str, Any]
@@ -99,14 +100,14 @@ def _main(clients: Clients, name: str, method: Method) -> Outcome:
     labels = clusters.columns.get("cluster")
     outcome = _scored(clients, fit, outcome, fit.clusters if labels is None else labels, cost)
 
+    weights = {"penalty_weights": fit.penalty_weights, "client_weights": fit.client_weights}
+    outcome["arrays"] |= {key: array for key, array in weights.items() if array is not None}
     losses, certificates = np.full(n, np.nan), []
     # The bound needs every client's exact loss and true vector.
     if fit.solution and fit.alpha is not None and not clients.plan.privacy and clients.scored.all():
-        certifier = Certifier(clients, graph, fit.alpha, summary["penalty"], fit.models, parameters)
-        losses, certificates = certifier.losses, certifier.of_clusters(labels)
-    weights = {"penalty_weights": fit.penalty_weights, "client_weights": fit.client_weights}
+        certifier = Certifier(clients, graph, fit.alpha, summary["penalty"], fit.models, outcome["arrays"])
+        certificates, losses = certifier.of_clusters(labels), certifier.losses
     outcome["arrays"] |= clusters.arrays | {"local_losses": losses}
-    outcome["arrays"] |= {key: array for key, array in weights.items() if array is not None}
     return outcome | {
         "summary": summary | {"clusters": clusters.record, "certificates": certificates},
         "columns": clusters.columns,
@@ -120,8 +121,12 @@ def _trained(clients: Clients, name: str, method: Method) -> tuple[Fit, int, dic
     """The fit, the rounds of its final training, and the rounds and bytes of all of it, tuning included."""
     history = clients.history
     before = history.rounds, history.bytes
-    fit, rounds = train(clients, name, method)
-    return fit, rounds, {"rounds": history.rounds - before[0], "bytes": history.bytes - before[1]}
+    fit, rounds = train(view_for(clients, method), name, method)
+    return (
+        restored(clients, fit),
+        rounds,
+        {"rounds": history.rounds - before[0], "bytes": history.bytes - before[1]},
+    )
 
 
 def _fetched(clients: Clients, fit: Fit) -> Outcome:

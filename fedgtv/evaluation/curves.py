@@ -53,7 +53,11 @@ class Curve:
     def _record(self, models: Models) -> bool:
         """Whether a callback asks to stop. Only True does, so that one may return what it has written."""
         spent = {"round": self.round, "bytes": self.history.bytes - self._state["bytes_before"]}
-        record = {"method": self.method, **spent, **metric_values(self.clients, models)}
+        record = {
+            "method": self.method,
+            **spent,
+            **metric_values(self.clients, self.clients.restored(models)),
+        }
         self._state["records"].append(record)
         self._scored = models.key, models.changes
         answers = [callback(dict(record)) for callback in self.clients.plan.callbacks]

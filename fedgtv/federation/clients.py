@@ -10,6 +10,7 @@ from scipy import sparse
 
 from fedgtv.arrays import Array
 from fedgtv.config.options import Plan, is_word
+from fedgtv.config.units import is_unit_free
 from fedgtv.data import Encoding
 from fedgtv.errors import InputError
 from fedgtv.federation import rounds as gtvmin_rounds
@@ -29,6 +30,7 @@ from fedgtv.federation.requests import Assign, AssignLeading, Copy
 from fedgtv.federation.resuming import Loop, repeat
 from fedgtv.federation.roster import Roster
 from fedgtv.federation.rounds import Solution, Task
+from fedgtv.federation.scaling import Restore
 from fedgtv.federation.scope import Scope
 from fedgtv.graphs.choice import as_representation
 from fedgtv.models.base import Learner, Model, Schema
@@ -170,7 +172,22 @@ class Clients:
         """A view whose model has this ridge. None changes nothing."""
         if ridge is not None and self.learner.ridge is None:
             raise InputError(f"the model {self.model.name} has no ridge to set")
-        return self if ridge is None else replace(self, scope=replace(self.scope, ridge=ridge))
+        if ridge is None:
+            return self
+        standardised = self.scope.standardised or self.scope.standardised_ridge
+        return replace(self, scope=replace(self.scope, ridge=ridge, standardised_ridge=standardised))
+
+    def standardised(self, *, centred: bool = True, keep_ridge: bool = False) -> Self:
+        """A view in which a built-in linear model sees standardised features and a standardised target.
+
+        Its parameters, losses and any ridge set in it are in those units; the run converts the final models
+        back. So is the model's default ridge, unless `keep_ridge`. For other models nothing changes.
+        """
+        if self.learner.scaling is None:
+            return self
+        view = replace(self, scope=replace(self.scope, standardised=True, centred=centred))
+        given = keep_ridge or self.scope.ridge is not None or getattr(self.learner, "ridge_is_given", True)
+        return view if given else view.with_ridge(self.learner.ridge)
 
     def with_class_shares(self, pseudo_counts: Sequence[float] | None = None) -> Self:
         """A view whose classifier adds each client's log class shares, unless the model turns them off."""
@@ -213,6 +230,15 @@ class Clients:
         stored = {"parameters": parameters, "personal": personal, "state": {}}
         dump = {"$models": stored, "scope": vars(self.scope), "assigned": None, "owed_bytes": 0}
         return self.shared.handles.load(self.new_models(), dump)
+
+    def restored(self, models: Models) -> Models:
+        """`models`, or if they were trained in a `standardised` view, a copy in the encoded rows' units."""
+        if not models.scope.standardised:
+            return models
+        copied = self.shared.handles.new(replace(models.scope, standardised=False, centred=True))
+        copied.changes = 1
+        self.federation.tell(lambda node: Restore(models.scope, models.key, copied.key))
+        return copied
 
     def assign(self, models: Models, parameters: ArrayLike, picks: ArrayLike | None = None) -> None:
         """Set the clients' parameters. A client downloads its own when it next takes part.
@@ -430,7 +456,10 @@ class Clients:
         chosen = (
             self.plan.representation_for(self.schema) if settings is None else as_representation(settings)
         )
-        return chosen.points(self.run(Represent(settings))["vectors"], self.schema)
+        rule = self.plan.rule if self.plan.rule.uses_rows else None
+        view = replace(self, scope=replace(self.scope, standardised=False, centred=True))
+        view = view.standardised() if is_unit_free(rule, chosen) else view
+        return chosen.points(view.run(Represent(settings))["vectors"], self.schema)
 
     def candidate_losses(self, table: Array, picks: Array, models: Models | None = None) -> Array:
         """(clients, c): client i's loss under each of ``table[picks[i]]``."""

@@ -94,11 +94,10 @@ class Node:
         """The "train", "validation" or "test" rows."""
         if kind == "train":
             return self.losses(scope).shard.rows
+        shard, test = self._in_units(scope)
         if kind == "validation":
-            return self.shard.rows.where(self._folds == scope.fold)
-        return self.memo("rows", None, self._encode)[1] or self.shard.rows.where(
-            np.zeros(len(self.shard.rows.y), bool)
-        )
+            return shard.rows.where(self._folds == scope.fold)
+        return test or shard.rows.where(np.zeros(len(shard.rows.y), bool))
 
     @property
     def model_learner(self) -> Learner:
@@ -175,8 +174,20 @@ class Node:
         train, test = data.encode(Encoding.from_dict(setup["encoding"]))
         return Shard(train, np.ones(data.n_clients), setup["positions"], data.client_ids), test
 
+    def _in_units(self, scope: Scope) -> tuple[Shard, Rows | None]:
+        """The training shard and the test rows, standardised if the scope is."""
+        shard, test = self.memo("rows", None, self._encode)
+        if (scaling := self.learner(scope).row_scaling) is None:
+            return shard, test
+        return self.memo(
+            "standardised rows",
+            scope.centred,
+            lambda: (replace(shard, rows=scaling.rows(shard.rows)), test and scaling.rows(test)),
+        )
+
     def _training_shard(self, scope: Scope) -> Shard:
-        shard = self.shard if scope.fold is None else self.shard.where(self._folds != scope.fold)
+        shard = self._in_units(scope)[0]
+        shard = shard if scope.fold is None else shard.where(self._folds != scope.fold)
         if self.plan.options.weight_by_rows:
             shard = replace(shard, weights=shard.rows.counts / self.saved["setup"]["mean_count"])
         return shard

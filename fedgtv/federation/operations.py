@@ -12,6 +12,7 @@ from fedgtv.federation.replies import Each, Mean, Reduction, Sum, Total
 from fedgtv.graphs.choice import as_representation
 
 WORST_LOSS = 1e100  # stands in for a loss that overflowed on somebody else's model
+LARGEST_SCORE = 1e250  # above any squared error that the limit on values allows
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,10 @@ class Evaluate(Operation):
     def run(self, node: LocalClients, models: LocalModels) -> dict[str, Reduction]:
         rows = node.rows(self.rows)
         loss, score = node.losses.evaluate(models.parameters, rows)
-        return {"loss": Each(_capped(loss)), "score": Each(_capped(score)), "counts": Each(rows.counts)}
+        if self.rows == "validation":
+            loss, score = _capped(loss), _capped(score)
+        loss, score = np.fmin([loss, score], LARGEST_SCORE)
+        return {"loss": Each(loss), "score": Each(score), "counts": Each(rows.counts)}
 
 
 @dataclass(frozen=True)

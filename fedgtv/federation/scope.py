@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fedgtv.models.base import Learner, Model
+from fedgtv.models.linear_losses import LinearLearner
 from fedgtv.models.mixture import MixtureLearner
 
 
@@ -13,6 +14,7 @@ class Scope:
     """All training rows or those outside one `fold`, a `ridge` in place of the model's, and class shares.
 
     `class_shares` is whether a method has asked for them, or the pseudo-counts with which it has.
+    `standardised` rows are scaled, and their features also `centred` unless that is turned off.
     """
 
     fold: int | None = None
@@ -20,6 +22,9 @@ class Scope:
     class_shares: bool | Sequence[float] = False
     components: int | None = None
     """Where each client's model is a mixture: of how many."""
+    standardised: bool = False
+    centred: bool = True
+    standardised_ridge: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.class_shares, bool):  # a message has made a list of it
@@ -27,6 +32,9 @@ class Scope:
 
     def learner(self, learner: Learner) -> Learner:
         """The run's learner as this scope has it, on the coordinator and on the nodes alike."""
+        if isinstance(learner, LinearLearner):
+            learner = learner.with_standardised_ridge() if self.standardised_ridge else learner
+            learner = learner.standardised(centred=self.centred) if self.standardised else learner
         if self.class_shares:
             learner = learner.with_class_shares(self._pseudo_counts)
         learner = learner if self.ridge is None else learner.with_ridge(self.ridge)
@@ -38,7 +46,8 @@ class Scope:
             model = model.with_class_shares(self._pseudo_counts)
         if self.ridge is None or not hasattr(model, "ridge"):
             return model
-        return dataclasses.replace(model, ridge=self.ridge)  # type: ignore[type-var]
+        units = {"standardised_ridge": True} if self.standardised_ridge and self.ridge else {}
+        return dataclasses.replace(model, ridge=self.ridge, **units)  # type: ignore[type-var]
 
     @property
     def _pseudo_counts(self) -> Sequence[float] | None:

@@ -15,6 +15,7 @@ import numpy as np
 from fedgtv.arrays import Array
 from fedgtv.data.encoding import Encoding
 from fedgtv.data.rows import Rows
+from fedgtv.data.scaling import Scaling
 from fedgtv.errors import InputError
 
 
@@ -28,6 +29,10 @@ class Schema:
     seed: int
     feature_mean: list[float] | None = None
     feature_covariance: list[list[float]] | None = None
+    sparse: bool = False
+    """Whether the encoded features are a sparse matrix."""
+    scaling: dict[str, Any] | None = None
+    """For the built-in linear models, the stored `Scaling` of the encoded rows."""
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Schema":
@@ -124,6 +129,10 @@ class Learner(ABC):
     has_personal_layers = False
     ridge: float | None = None
     """None where the model has no ridge that `with_ridge` could change."""
+    scaling: Scaling | None = None
+    """How the rows can be standardised; None where the model cannot train on such rows."""
+    row_scaling: Scaling | None = None
+    """How the rows that this learner is given have been standardised."""
 
     def initial(self) -> Array:
         """(size,): where every client starts."""

@@ -59,8 +59,8 @@ class LinearModel(class_shares.SkewAware):
             bool(self.intercept),
             float(self.ridge),
             self.class_shares,
-            sparse=getattr(schema, "sparse", False),
-            scaling=Scaling.from_dict(stored) if (stored := getattr(schema, "scaling", None)) else None,
+            sparse=schema.sparse,
+            scaling=Scaling.from_dict(schema.scaling) if schema.scaling else None,
             ridge_is_given=not isinstance(self.ridge, DefaultRidge) or self.standardised_ridge is False,
             ridge_is_standardised=bool(self.standardised_ridge),
         )

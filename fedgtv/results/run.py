@@ -13,6 +13,7 @@ import pandas as pd
 from fedgtv.arrays import Array
 from fedgtv.config.options import Plan
 from fedgtv.errors import InputError
+from fedgtv.evaluation.norms import PenaltyNorm
 from fedgtv.evaluation.results import Results, Trained
 from fedgtv.graphs.matrices import to_networkx
 from fedgtv.models.base import Model
@@ -76,7 +77,7 @@ class Run(TrainedModels):
     def penalty_weights(self) -> Array:
         """(size,) or (size, size): as given or learned, and otherwise ones."""
         arrays = self._results.arrays
-        return arrays.get("penalty_weights", np.ones(arrays["parameters"].shape[1]))
+        return PenaltyNorm.of(arrays, self._results.schema).matrix(arrays["parameters"].shape[1])
 
     @property
     def client_weights(self) -> Array:
