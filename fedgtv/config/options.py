@@ -4,9 +4,8 @@ import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from fedgtv.clustering.estimator import FairSpectralClustering, check_options
 from fedgtv.config.conditions import Conditions, refuse_idle_settings
 from fedgtv.config.privacy import Privacy
 from fedgtv.config.privacy.budget import Budget
@@ -22,6 +21,9 @@ from fedgtv.solvers.base import Solver
 from fedgtv.solvers.choice import as_solver
 from fedgtv.solvers.penalties import Penalty, as_penalty
 from fedgtv.support import checks, plugins
+
+if TYPE_CHECKING:
+    from fedgtv.clustering.estimator import FairSpectralClustering
 
 GRAPHS = {"learned": Learned, **RULES}
 CALLBACKS = {"tensorboard": "fedgtv.callbacks:TensorBoard", "mlflow": "fedgtv.callbacks:MLflow"}
@@ -82,7 +84,7 @@ class Plan:
     alphas: list[float] | None = field(init=False)
     solver: Solver | None = field(init=False)
     n_clusters: int | str | None = field(init=False)
-    clustering: FairSpectralClustering | None = field(init=False)
+    clustering: "FairSpectralClustering | None" = field(init=False)
     callbacks: list[Callable[[dict[str, Any]], object]] = field(init=False)
     evaluate_every: int | None = field(init=False)
     conditions: Conditions | None = field(init=False)
@@ -146,22 +148,27 @@ class Plan:
             self.n_clusters = (
                 "auto" if is_word(count, "auto") else checks.whole('n_clusters, unless "auto",', count)
             )
-        if isinstance(clustering, Mapping):
-            clustering = plugins.construct("clustering", FairSpectralClustering, clustering)
-        if clustering is not None and not isinstance(clustering, FairSpectralClustering):
-            raise InputError("clustering must be a FairSpectralClustering, or a table of its settings")
         if self.n_clusters is None and (clustering is not None or self.options.embedding != "parameters"):
             raise InputError(
                 "clustering and embedding have no effect when n_clusters is None; leave them out"
             )
-        if clustering is not None:
-            check_options(clustering)
-            if clustering.n_clusters not in (self.n_clusters, FairSpectralClustering().n_clusters):
-                message = (
-                    f"the run's n_clusters replaces the clustering's; set n_clusters={clustering.n_clusters}"
-                )
-                warnings.warn(f"{message} on the run to use it", FedGTVWarning, stacklevel=2)
-        self.clustering = clustering
+        self.clustering = None if clustering is None else self._checked_clustering(clustering)
+
+    def _checked_clustering(self, clustering: Any) -> "FairSpectralClustering":
+        # Imported here, since a node starts a second sooner without scikit-learn.
+        from fedgtv.clustering.estimator import FairSpectralClustering, check_options
+
+        if isinstance(clustering, Mapping):
+            clustering = plugins.construct("clustering", FairSpectralClustering, clustering)
+        if not isinstance(clustering, FairSpectralClustering):
+            raise InputError("clustering must be a FairSpectralClustering, or a table of its settings")
+        check_options(clustering)
+        if clustering.n_clusters not in (self.n_clusters, FairSpectralClustering().n_clusters):
+            message = (
+                f"the run's n_clusters replaces the clustering's; set n_clusters={clustering.n_clusters}"
+            )
+            warnings.warn(f"{message} on the run to use it", FedGTVWarning, stacklevel=2)
+        return clustering
 
     def _plan_graph(self) -> None:
         graph, representation = self.options.graph, self.options.representation

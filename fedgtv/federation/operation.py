@@ -4,6 +4,7 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, ClassVar
 
 import numpy as np
@@ -132,6 +133,8 @@ class Apply(Request, name="apply"):
 
     @property
     def operation(self) -> Operation:
+        if self.kind not in _KINDS and self.kind.startswith("fedgtv."):
+            import_module(self.kind.partition(":")[0])  # a node loads no more of a method than it runs
         if self.kind not in _KINDS:
             raise InputError(
                 f"a node does not know the operation {self.kind!r}; define it at the top level of the "

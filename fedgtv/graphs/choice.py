@@ -3,7 +3,6 @@
 import os
 from typing import Any
 
-import networkx as nx
 import numpy as np
 import pandas as pd
 from scipy import sparse
@@ -59,6 +58,8 @@ def as_rule(spec: Any) -> GraphRule:
     found = spec if sparse.issparse(spec) else plugins.resolve("graph", spec, RULES)
     if isinstance(found, GraphRule):
         return found
+    import networkx as nx  # here, so that a node starts without it
+
     if isinstance(found, nx.Graph | np.ndarray | list | pd.DataFrame) or sparse.issparse(found):
         return Given(found)
     if isinstance(found, os.PathLike):

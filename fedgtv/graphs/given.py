@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import networkx as nx
 import numpy as np
 from scipy import sparse
 
@@ -60,6 +59,8 @@ class EdgeList(GraphRule):
 
 def as_matrix(graph: Any, ids: Sequence[Any]) -> sparse.csr_array:
     """A checked symmetric matrix with positive weights and no self-loops. `graph` is never changed."""
+    import networkx as nx  # here, so that a node starts without it
+
     matrix = _from_networkx(graph, ids) if isinstance(graph, nx.Graph) else _from_array(graph, len(ids))
     if not matrix.has_canonical_format:
         matrix = matrix.copy()
@@ -96,7 +97,7 @@ def _from_array(graph: Any, n: int) -> sparse.csr_array:
     return sparse.csr_array(array.astype(float, copy=False) if sparse.issparse(array) else array, dtype=float)
 
 
-def _from_networkx(graph: nx.Graph, ids: Sequence[Any]) -> sparse.csr_array:
+def _from_networkx(graph: Any, ids: Sequence[Any]) -> sparse.csr_array:
     position = {client: i for i, client in enumerate(ids)}
     if strangers := [node for node in graph if node not in position]:
         as_text = {str(client) for client in ids}

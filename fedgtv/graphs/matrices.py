@@ -1,15 +1,17 @@
 """Graphs as sparse symmetric matrices: building them, converting them and judging them."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import networkx as nx
 import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from fedgtv.arrays import Array
 from fedgtv.errors import InputError
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 FREE_EDGES = 2_000_000  # any graph may have this many edges, so 2,000 clients may all be linked
 MOST_MEAN_DEGREE = 200  # the limit beyond that
@@ -57,8 +59,10 @@ def placed(matrix: sparse.csr_array, positions: Array, n: int) -> sparse.csr_arr
     return sparse.csr_array((edges.data, (positions[edges.row], positions[edges.col])), shape=(n, n))
 
 
-def to_networkx(matrix: sparse.csr_array, ids: Sequence[Any]) -> nx.Graph:
+def to_networkx(matrix: sparse.csr_array, ids: Sequence[Any]) -> "nx.Graph":
     """An undirected graph with every client as a node, in order, and a "weight" on each edge."""
+    import networkx as nx  # here, so that a node starts without it
+
     ids = ids.tolist() if hasattr(ids, "tolist") else list(ids)
     upper = sparse.triu(matrix, 1, format="coo")
     edges = zip(upper.row.tolist(), upper.col.tolist(), upper.data.tolist(), strict=True)

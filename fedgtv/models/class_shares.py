@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
-from scipy.optimize import minimize_scalar
 from scipy.special import gammaln, softmax
 
 from fedgtv.arrays import Array
@@ -78,6 +77,8 @@ def fit_pseudo_counts(counts: Array) -> list[float]:
 
     Without label skew the pseudo-counts come out large, and every client's offsets near zero.
     """
+    from scipy.optimize import minimize_scalar  # here, so that a node starts without it
+
     pooled = counts.sum(axis=0) + 0.5
     pooled *= len(pooled) / pooled.sum()
     best = minimize_scalar(

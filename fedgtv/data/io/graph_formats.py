@@ -4,7 +4,6 @@ import io
 import re
 from typing import Any
 
-import networkx as nx
 import numpy as np
 import pandas as pd
 from scipy import sparse
@@ -57,6 +56,8 @@ def read_markup(source: Source, encoding: str | None) -> Listing:
 
 
 def _parse_markup(source: Source, encoding: str | None, notes: list[str]) -> Any:
+    import networkx as nx  # here, so that a node starts without it
+
     if source.suffix in (".graphml", ".gexf"):  # XML states its own encoding
         return (nx.read_gexf if source.suffix == ".gexf" else nx.read_graphml)(
             io.BytesIO(source.read_bytes())
