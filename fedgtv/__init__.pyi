@@ -13,6 +13,7 @@ from .clustering import FairSpectralClustering as FairSpectralClustering
 from .clustering import fair_embedding as fair_embedding
 from .config.privacy.reading import read_private_table as read_private_table
 from .data import FederatedData as FederatedData
+from .data import read_leaf as read_leaf
 from .data import read_table as read_table
 from .errors import FedGTVWarning as FedGTVWarning
 from .errors import InputError as InputError

@@ -40,6 +40,7 @@ def run(
     ] = None,
     out: Annotated[Path | None, Option(help="The run folder. Default: a new one under runs/.")] = None,
     resume: Annotated[bool, Option("--resume", help="Go on from the checkpoints in --out.")] = False,
+    header: Annotated[bool, Option(help="Without a header, the columns are called 1, 2 and so on.")] = True,
 ) -> None:
     """Train on SOURCE and save the run.
 
@@ -63,6 +64,7 @@ def run(
     names = features and [name.strip() for name in next(csv.reader([features], skipinitialspace=True))]
     columns = {"client": client, "target": target, "features": names, "group": group, "time": time}
     reading = {"categorical": categorical, "missing": missing or None, "encoding": encoding}
+    reading |= {} if header else {"header": False}
     for name, value in (columns | reading | {"task": task, "test_share": test_share}).items():
         if value is not None and source is None:
             raise InputError(f"--{name.replace('_', '-')} needs a table: fedgtv run table.csv ...")
