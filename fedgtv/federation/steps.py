@@ -103,7 +103,7 @@ class End(Request, name="end"):
             _show_solution(node, problem, state["proposed"])
         stored = node.saved["models"][node.saved.pop("problem")["models"]]
         stored["parameters"] = np.require(stored["parameters"], requirements="W")
-        stored["personal"] = node.saved.pop("state")["private"].copy()
+        stored["personal"] = np.array(node.saved.pop("state")["private"])
         node.forget("problem")
         return {}
 

@@ -1,7 +1,7 @@
 """Local training with an implicit coupling step, for models that need not be convex."""
 
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -41,7 +41,7 @@ class LocalTraining(Solver):
     def node_step(self, problem: Problem, state: State, heard: Heard, order: Scalars) -> dict[str, float]:
         losses = cast(SteppedLosses, problem.losses)
         load = problem.degree if _sums_suffice(problem) else problem.edge_counts
-        sums = {}
+        sums: dict[str, float] = {}
         if "force" not in state:
             # The reach is known only after a pass, so the first one is purely local.
             state["w"] = state["send"].astype(problem.learner.initial().dtype)
@@ -52,12 +52,12 @@ class LocalTraining(Solver):
                 STABLE * order["sigma"] * load, (load > 0) / (order["slack"] * losses.reach())
             )
             checking = order["round"] % CHECK_EVERY == 0
-            last_force = state["force"].copy() if checking else None
-            anchor = _couple(problem, state, heard, order["sigma"], strength)
-            if last_force is not None:
-                stationarity = losses.gradient(state["w"]) + state["force"]
-                last_force -= state["force"]
-                sums["residual"] = dot(stationarity, stationarity) + dot(last_force, last_force)
+            couple = _couple_on_host
+            if losses.accelerator and _sums_suffice(problem):
+                from fedgtv.solvers.on_device import couple_on_device  # loads PyTorch
+
+                couple = couple_on_device
+            anchor, sums = couple(problem, state, heard, order["sigma"], strength, checking)
         state["send"] = losses.proximal_in_place(anchor, strength, state["w"], order["round"])
         return sums | {"load": float(load.sum()), "stiffness": float((1 / losses.reach())[load > 0].sum())}
 
@@ -76,6 +76,19 @@ class LocalTraining(Solver):
 def _sums_suffice(problem: Problem) -> bool:
     """Whether each parameter's force follows from the client's sum over its edges."""
     return problem.squared and (problem.metric is None or problem.metric.weights.ndim == 1)
+
+
+def _couple_on_host(
+    problem: Problem, state: State, heard: Heard, sigma: float, strength: Array, checking: bool
+) -> tuple[Any, dict[str, float]]:
+    """The anchor of the next pass, and with `checking` the residual."""
+    if not checking:
+        return _couple(problem, state, heard, sigma, strength), {}
+    change = state["force"].copy()
+    anchor = _couple(problem, state, heard, sigma, strength)
+    change -= state["force"]
+    stationarity = problem.losses.gradient(state["w"]) + state["force"]
+    return anchor, {"residual": dot(stationarity, stationarity) + dot(change, change)}
 
 
 def _couple(problem: Problem, state: State, heard: Heard, sigma: float, strength: Array) -> Array:

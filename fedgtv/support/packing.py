@@ -26,6 +26,8 @@ def split(tree: Any) -> tuple[str, list[Array]]:
             return value.item()
         if isinstance(value, sparse.csr_array):
             return {"$csr": [value.data, value.indices, value.indptr], "shape": value.shape}
+        if hasattr(value, "__array_function__") and not isinstance(value, np.ndarray):  # kept on a GPU
+            return set_aside(np.asarray(value))
         raise TypeError(f"cannot pack a {type(value).__name__}")
 
     return json.dumps(tree, default=set_aside), arrays
