@@ -36,7 +36,7 @@ class ScoreRows(Operation):
         outputs = np.empty((0, *shape))
         if len(rows.y):
             outputs = outputs_on(node.learner, node.losses, models.parameters, rows).astype(float)
-            outputs = _probabilities(outputs[:, : shape[0]]) if shape else outputs
+            outputs = probabilities(outputs[:, : shape[0]]) if shape else outputs
         seen = Predictions(rows, outputs, Target(**self.target))
         known = METRICS | {
             one.name: one for one in choose_metrics(node.plan.options.metrics, node.schema.task)
@@ -49,7 +49,7 @@ class ScoreRows(Operation):
         return reply
 
 
-def _probabilities(scores: Array) -> Array:
+def probabilities(scores: Array) -> Array:
     """Estimators and some NumPy models give probabilities already."""
     given = (scores >= 0).all(axis=1) & (np.abs(scores.sum(axis=1) - 1) < 1e-9)
     return np.where(given[:, None], scores, softmax(scores, axis=1))

@@ -5,6 +5,8 @@ from typing import Any
 
 from fedgtv.arrays import Array
 from fedgtv.data import Encoding
+from fedgtv.errors import InputError
+from fedgtv.evaluation.score_rows import probabilities
 from fedgtv.models.base import Learner
 
 
@@ -18,6 +20,12 @@ class Predictor:
 
     def predict(self, X: Any) -> Array:
         return self.encoding.decode(self.answer(self.encoding.features(X)))
+
+    def probabilities(self, X: Any) -> Array:
+        if self.encoding.classes is None:
+            raise InputError("a regression has no class probabilities; use predict or predict_interval")
+        scores = self.learner.outputs(self.shared, self.private, self.exported, self.encoding.features(X))
+        return probabilities(scores[:, : self.encoding.n_classes])
 
     def answer(self, features: Array) -> Array:
         """Values in the model's units, or class indices, for encoded features."""

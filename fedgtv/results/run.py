@@ -17,6 +17,7 @@ from fedgtv.evaluation.norms import PenaltyNorm
 from fedgtv.evaluation.results import Results, Trained
 from fedgtv.graphs.matrices import to_networkx
 from fedgtv.models.base import Model
+from fedgtv.results import inference
 from fedgtv.results.folder.claim import claim
 from fedgtv.results.folder.reading import read_run
 from fedgtv.results.folder.writing import write_run
@@ -98,6 +99,48 @@ class Run(TrainedModels):
     def clients(self) -> pd.DataFrame:
         """A row per client: its rows, group, clusters and scores."""
         return self._results.client_table()
+
+    @property
+    def structure(self) -> str:
+        """How the clients differ: "shared", "clusters", "continuum" or "undecided".
+
+        ``summary["selection"]["clusters_tried"]`` has the evidence for each count of clusters.
+        """
+        return self.summary.get("structure", "undecided")
+
+    @property
+    def memberships(self) -> Array:
+        """(clients, clusters): each client's probability of each of the plain clusters."""
+        return inference.memberships(self._results)
+
+    def coefficients(self) -> pd.DataFrame:
+        """Every client's coefficients, by column name and in the data's own units.
+
+        Returns
+        -------
+        DataFrame
+            With the columns client, term, estimate and std_error. The last is the posterior standard
+            deviation, and NaN unless the coupling was learned from the evidence.
+        """
+        return inference.coefficients(self._results, self._learner)
+
+    def predict_interval(self, client_id: Any, X: Any, level: float = 0.9) -> tuple[Array, Array]:
+        """Intervals for a client's new targets, from the posterior of its coefficients and its noise.
+
+        Parameters
+        ----------
+        client_id
+            One of `client_ids`.
+        X : array of shape (rows, ...) or DataFrame
+        level : float, default=0.9
+            The share of new rows that the intervals should cover.
+
+        Returns
+        -------
+        low, high : ndarray of shape (rows,)
+        """
+        client = self._position(client_id)
+        return inference.interval(self._results, self._predictor(client_id), client, X, level)
 
     def join(
         self,

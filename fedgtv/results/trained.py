@@ -46,6 +46,11 @@ class TrainedModels:
         """(clients, size), in the model's units; None for models coupled through predictions."""
         return self._trained.arrays["parameters"] if self._learner.parametric else None
 
+    @property
+    def classes(self) -> list[Any] | None:
+        """A classifier's labels, in the order of the columns of `predict_proba`."""
+        return self._results.encoding.classes
+
     def predict(self, client_id: Any, X: Any) -> Array:
         """One client's predictions, as labels or in the target's units.
 
@@ -61,6 +66,22 @@ class TrainedModels:
         ndarray of shape (rows,)
         """
         return self._predictor(client_id).predict(X)
+
+    def predict_proba(self, client_id: Any, X: Any) -> Array:
+        """One client's class probabilities. Scores that are no logits, such as an SVM's, are not calibrated.
+
+        Parameters
+        ----------
+        client_id
+            One of `client_ids`.
+        X : array of shape (rows, ...) or DataFrame
+
+        Returns
+        -------
+        ndarray of shape (rows, classes)
+            The columns follow `classes`.
+        """
+        return self._predictor(client_id).probabilities(X)
 
     def predict_table(self, frame: pd.DataFrame) -> Array:
         """A prediction for each row, by the model of the client that the row names.
