@@ -23,7 +23,8 @@ def show_run(summary: dict[str, Any], folder: Path) -> None:
     )
     console.print(_methods(summary))
     if summary["clusters"]:
-        console.print(_clusters(summary["clusters"], summary["metric"]))
+        metric = "mean squared error" if summary["task"] == "regression" else "accuracy"
+        console.print(_clusters(summary["clusters"], metric))
     for note in summary["notes"]:
         console.print(f"- {note}", soft_wrap=True)
     console.print(f"\nSaved in {folder}; open {folder / 'report.html'}", soft_wrap=True)
