@@ -26,6 +26,8 @@ PROBES = 1000
 
 @dataclass(frozen=True)
 class ClientClusters:
+    """Fair `labels` and `plain_labels`, their count, `coordinates` for a plot, and `notes`."""
+
     labels: np.ndarray  # (n,), fair; equal to plain_labels without groups
     plain_labels: np.ndarray  # (n,), with the groups ignored
     n_clusters: int
@@ -41,11 +43,27 @@ def cluster_clients(
     estimator: FairSpectralClustering | None = None,
     seed: int = 0,
 ) -> ClientClusters:
-    """Cluster the (n, d) rows of `embedding` into `n_clusters`, a number or "auto" for the eigengap.
+    """Cluster clients by their embeddings, both fairly and plainly.
 
     Where groups shift the embeddings, the fair clusters are found after subtracting each group's mean.
-    `estimator` sets every option but n_clusters and random_state. Its affinity "precomputed" stands for
-    a Gaussian kernel of the width with the clearest eigengap, held through landmarks for many clients.
+
+    Parameters
+    ----------
+    embedding : array of shape (n, d)
+        A row for each client.
+    groups : array of shape (n,) or None
+        Each client's group.
+    n_clusters : int or "auto"
+        "auto" follows the eigengap.
+    estimator : FairSpectralClustering, optional
+        Sets every option but n_clusters and random_state. Its affinity "precomputed" stands for a
+        Gaussian kernel of the width with the clearest eigengap, held through landmarks for many clients.
+    seed : int
+        Of the random draws.
+
+    Returns
+    -------
+    ClientClusters
     """
     model = clone(estimator or FairSpectralClustering()).set_params(n_clusters=1, random_state=seed)
     rng = check_options(model).rng

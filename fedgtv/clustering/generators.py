@@ -13,6 +13,8 @@ __all__ = ["Graph", "Points", "elliptical_points", "m_sbm", "rand_laplace"]
 
 @dataclass(frozen=True)
 class Graph:
+    """Sparse `weights`, and each node's entry in `groups` and in any planted `clusters`."""
+
     weights: sparse.csr_array  # (n, n)
     groups: np.ndarray  # (n,)
     clusters: np.ndarray | None  # (n,), where some are planted
@@ -20,6 +22,8 @@ class Graph:
 
 @dataclass(frozen=True)
 class Points:
+    """Feature `rows`, and each row's entry in `groups` and `clusters`."""
+
     rows: np.ndarray  # (n, d)
     groups: np.ndarray  # (n,)
     clusters: np.ndarray  # (n,)
@@ -36,8 +40,20 @@ def m_sbm(
 ) -> Graph:
     """The modified stochastic block model: clusters x groups blocks, of sizes that differ by at most one.
 
-    An edge has probability `density`, by default (ln n / n)^(2/3), times the `odds` for: the same cluster
-    and group, the same group only, the same cluster only, neither. Probabilities stop at 1.
+    Parameters
+    ----------
+    n, n_clusters, n_groups : int
+        The numbers of nodes, of planted clusters and of groups.
+    odds : four floats
+        For an edge within a cluster and group, within a group only, within a cluster only, or neither.
+    density : float, optional
+        An edge has this probability times its odds, and at most 1. The default is (ln n / n)^(2/3).
+    seed : int
+        Of the random draws.
+
+    Returns
+    -------
+    Graph
     """
     clusters, groups = _blocks(n, n_clusters, n_groups)
     density = (np.log(n) / n) ** (2 / 3) if density is None else density
@@ -52,7 +68,21 @@ def m_sbm(
 
 
 def rand_laplace(n: int, n_groups: int = 2, *, density: float = 0.1, seed: int = 0) -> Graph:
-    """Uniform random weights on a share `density` of all pairs, with random groups and no clusters."""
+    """Uniform random weights on a share `density` of all pairs, with random groups and no clusters.
+
+    Parameters
+    ----------
+    n, n_groups : int
+        The numbers of nodes and of groups.
+    density : float
+        From 0 to 1.
+    seed : int
+        Of the random draws.
+
+    Returns
+    -------
+    Graph
+    """
     _, groups = _blocks(n, 1, n_groups)
     if not 0 <= density <= 1:
         raise InputError(f"density must lie between 0 and 1, not {density}")
@@ -65,6 +95,17 @@ def elliptical_points(n: int, n_clusters: int = 2, n_groups: int = 2, *, seed: i
     """A grid of Gaussian ellipses in the plane: clusters 4 apart along x, and groups 6 apart along y.
 
     The standard deviations are 0.5 along x and 1 along y.
+
+    Parameters
+    ----------
+    n, n_clusters, n_groups : int
+        The numbers of nodes, of planted clusters and of groups.
+    seed : int
+        Of the random draws.
+
+    Returns
+    -------
+    Points
     """
     clusters, groups = _blocks(n, n_clusters, n_groups)
     noise = np.random.default_rng(seed).standard_normal((n, 2)) * [0.5, 1.0]

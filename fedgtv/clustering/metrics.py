@@ -20,21 +20,41 @@ __all__ = [
 
 
 def cluster_sizes(labels: Any) -> np.ndarray:
+    """The number of nodes in each cluster, in the order of the sorted labels."""
     return np.bincount(_codes(labels))
 
 
 def balances(labels: Any, groups: Any) -> np.ndarray:
-    """For each cluster, its smallest group count over its largest: 0 where a group is absent."""
+    """For each cluster, its smallest group count over its largest: 0 where a group is absent.
+
+    Parameters
+    ----------
+    labels : array of shape (n,)
+        Each node's cluster.
+    groups : array of shape (n,) or (n, a)
+        Each node's group, or attributes whose intersections are the groups.
+
+    Returns
+    -------
+    ndarray of shape (k,)
+
+    Examples
+    --------
+    >>> balances([0, 0, 0, 1, 1], ["f", "m", "m", "f", "m"]).tolist()
+    [0.5, 1.0]
+    """
     codes = _codes(labels)
     table = encode_groups(groups, len(codes)).table(codes, codes.max() + 1)
     return table.min(axis=1) / table.max(axis=1)
 
 
 def mean_balance(labels: Any, groups: Any) -> float:
+    """The mean of `balances`."""
     return float(balances(labels, groups).mean())
 
 
 def min_balance(labels: Any, groups: Any) -> float:
+    """The lowest of `balances`."""
     return float(balances(labels, groups).min())
 
 
@@ -44,7 +64,20 @@ def population_balance(groups: Any) -> float:
 
 
 def normalized_cut(W: Any, labels: Any) -> float:
-    """The sum over clusters of the weight that leaves the cluster, divided by its total degree."""
+    """The sum over clusters of the weight that leaves the cluster, divided by its total degree.
+
+    Parameters
+    ----------
+    W : matrix or networkx graph
+        The affinity.
+    labels : array of shape (n,)
+        Each node's cluster.
+
+    Returns
+    -------
+    float
+        About k - 1 for random labels.
+    """
     affinity, codes = as_affinity(W), _codes(labels)
     if len(codes) != len(affinity.degrees):
         raise InputError(f"there are {len(codes)} labels for {len(affinity.degrees)} nodes")
@@ -52,7 +85,21 @@ def normalized_cut(W: Any, labels: Any) -> float:
 
 
 def describe(W: Any, labels: Any, groups: Any = None) -> str:
-    """The clusters' sizes, cut and balance, in a few lines."""
+    """The clusters' sizes, cut and balance, in a few lines.
+
+    Parameters
+    ----------
+    W : matrix or networkx graph
+        The affinity.
+    labels : array of shape (n,)
+        Each node's cluster.
+    groups : array of shape (n,) or (n, a)
+        Each node's group, or attributes whose intersections are the groups.
+
+    Returns
+    -------
+    str
+    """
     sizes = cluster_sizes(labels)
     lines = [
         f"{sizes.sum():,} nodes in {len(sizes)} clusters of sizes {', '.join(map(str, sizes))}",
