@@ -11,7 +11,8 @@ import pytest
 from fedgtv.config.options import Options
 
 ROOT = Path(__file__).parents[1]
-PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {"README.md": ROOT / "README.md"}
+PAGES |= {str(page.relative_to(ROOT / "docs")): page for page in sorted((ROOT / "docs").rglob("*.md"))}
 
 
 def examples(name):

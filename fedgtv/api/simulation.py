@@ -64,22 +64,24 @@ def simulate(
 ) -> Run:
     """Train a model for every client, and cluster the clients.
 
-    The default method learns a similarity graph with weights A, and solves GTVMin on it::
+    The default method learns a similarity graph with weights A, and solves GTVMin on it:
 
         minimise  sum_i c_i L_i(w_i) + alpha * sum_{edges ij} A_ij * penalty(w_i - w_j)
 
     Parameters
     ----------
     data : FederatedData
+        The clients and their rows.
     method : str, dict or Method, default="gtvmin"
         The main method: a name, a table of a name and settings, ``"module:attribute"`` or an object.
     model : str, dict or model, default="auto"
         "linear", "logistic", "softmax", "svm", "mlp", "cnn", one of `fedgtv.models`, or your own.
-    graph : default="learned"
+    graph : str, dict, rule or graph, default="learned"
         A rule of `fedgtv.graphs`, a `GraphLearner`, a networkx graph of ids, or a matrix in client order.
     representation : str, dict or callable, default="auto"
         What each client releases for a graph rule.
     penalty : {"squared", "l2", "l1"} or penalty, default="squared"
+        What is charged for the difference between neighbours; "l2" is network Lasso.
     alpha : float, list of float or "auto", default="auto"
         The strength of the coupling. A list is validated.
     penalty_weights : array of shape (size,) or (size, size), or "auto", default="auto"
@@ -89,6 +91,7 @@ def simulate(
     weight_by_rows : bool, default=False
         Multiply each client's loss by its rows over the mean number of rows.
     solver : str, dict or Solver, default="auto"
+        "auto" is the fastest built-in solver that suits the model and the penalty.
     max_rounds : int, optional
         The limit on the main method's rounds; for GTVMin, on its final solve.
     tol : float, default=1e-6
@@ -96,6 +99,7 @@ def simulate(
     n_clusters : int, "auto" or None, default="auto"
         None skips clustering.
     clustering : FairSpectralClustering or dict, optional
+        The settings of the clustering.
     embedding : {"parameters", "representation"}, default="parameters"
         What is clustered.
     baselines : list, optional
@@ -117,6 +121,7 @@ def simulate(
     checkpoint_seconds : float, default=10
         The least time between two checkpoints of a loop.
     seed : int, default=0
+        Seeds all randomness but privacy noise.
     out : path, optional
         A folder for checkpoints and the finished run.
     resume : bool, default=False
@@ -127,6 +132,7 @@ def simulate(
     Returns
     -------
     Run
+        The models, graph, clusters and figures.
 
     Examples
     --------

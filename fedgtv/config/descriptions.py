@@ -75,5 +75,7 @@ def _object(value: Any) -> Any:
             k: v for k, v in getattr(value, "__dict__", {}).items() if isinstance(v, str | int | float)
         }
     # Conditions and privacy are plain tables of settings; anything else is picked by its name.
-    name = NAMES.get(type(value), f"<{type(value).__qualname__}>")
+    kind = type(value)
+    built_in_method = kind.__module__.startswith("fedgtv.methods.")
+    name = f"fedgtv.methods:{kind.__name__}" if built_in_method else NAMES.get(kind, f"<{kind.__qualname__}>")
     return _table(settings) if getattr(value, "nameless", False) else {"name": name, **_table(settings)}

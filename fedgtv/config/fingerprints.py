@@ -55,7 +55,10 @@ def _named(value: Any, seen: dict[int, Any]) -> Iterator[str]:
         if (module := value.partition(":")[0]) in sys.modules and module != value:
             yield from _behind(sys.modules[module], seen)
             yield from _behind(resolve_name(value), seen)
-    elif not isinstance(value, int | float | list | tuple | np.ndarray | np.generic | None):
+    elif isinstance(value, list | tuple):  # of methods or metrics
+        for item in value:
+            yield from _named(item, seen)
+    elif not isinstance(value, int | float | np.ndarray | np.generic | None):
         yield from _behind(value, seen)
 
 

@@ -1,25 +1,21 @@
 """`Clients`: all that a method can have the federation do."""
 
-from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, Self
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
 
 from fedgtv.arrays import Array
-from fedgtv.config.options import Plan, is_word
+from fedgtv.config.options import is_word
 from fedgtv.config.units import is_unit_free
-from fedgtv.data import Encoding
 from fedgtv.errors import InputError
 from fedgtv.federation import rounds as gtvmin_rounds
 from fedgtv.federation.calls import Traffic, call
-from fedgtv.federation.coordinator import Federation
 from fedgtv.federation.fetching import Fetched, fetch
-from fedgtv.federation.folds import N_FOLDS, fold_counts
-from fedgtv.federation.handles import Handles, Models, everyone_gets
-from fedgtv.federation.history import History
+from fedgtv.federation.handles import Models, everyone_gets
 from fedgtv.federation.hosting import rehost
 from fedgtv.federation.messages import Payload
 from fedgtv.federation.node import Turn
@@ -28,12 +24,10 @@ from fedgtv.federation.operations import CandidateLosses, Evaluate, Represent
 from fedgtv.federation.replies import Reply
 from fedgtv.federation.requests import Assign, AssignLeading, Copy
 from fedgtv.federation.resuming import Loop, repeat
-from fedgtv.federation.roster import Roster
 from fedgtv.federation.rounds import Solution, Task
 from fedgtv.federation.scaling import Restore
-from fedgtv.federation.scope import Scope
+from fedgtv.federation.views import View
 from fedgtv.graphs.choice import as_representation
-from fedgtv.models.base import Learner, Model, Schema
 from fedgtv.solvers.base import Solver
 from fedgtv.solvers.choice import choose_solver
 from fedgtv.solvers.weights import checked_client_weights, checked_penalty_weights
@@ -56,29 +50,8 @@ class Scores:
         return float(values @ self.counts / self.counts.sum()) if self.counts.any() else np.nan
 
 
-class Observer(Protocol):
-    """Follows a method's final training, as its curve does."""
-
-    @property
-    def stopped(self) -> bool: ...
-
-    def begin(self) -> None: ...
-
-    def after_round(self, models: Models) -> None: ...
-
-
-@dataclass
-class Shared:
-    """What all views of one federation have in common."""
-
-    handles: Handles
-    turn: Turn | None = None
-    latest: Models | None = None
-    memo: dict[str, Any] = field(default_factory=dict)
-
-
 @dataclass(frozen=True)
-class Clients:
+class Clients(View):
     """The federation as a method sees it. Models stay on the nodes, and the method holds handles to them.
 
     `run`, `evaluate`, `fetch`, `represent` and `candidate_losses` take one round trip each. `new_models`,
@@ -101,116 +74,6 @@ class Clients:
     >>> for _ in clients.rounds(100, models):
     ...     clients.assign(models, clients.run(LocalTraining(), models)["parameters"])
     """
-
-    federation: Federation
-    plan: Plan
-    encoding: Encoding
-    schema: Schema
-    base_model: Model
-    base_learner: Learner
-    shared: Shared
-    scope: Scope = field(default_factory=Scope)
-    excluded: Array | None = None
-    """A mask of clients that count for nothing in a pooled model."""
-    observer: Observer | None = None
-    observed: bool = True
-    stop_after: Callable[[int, Models], bool] | None = None
-    """The tuner's say in when a loop ends."""
-
-    @property
-    def roster(self) -> Roster:
-        """The clients' ids, groups and attributes."""
-        return self.federation.roster
-
-    @property
-    def history(self) -> History:
-        return self.federation.history
-
-    @property
-    def n_clients(self) -> int:
-        return len(self.roster.ids)
-
-    @property
-    def model(self) -> Model:
-        return self.scope.model(self.base_model)
-
-    @property
-    def learner(self) -> Learner:
-        """The model, sized for the data: ``size``, ``initial()``, ``convex`` and what it ``offers``."""
-        return self.scope.learner(self.base_learner)
-
-    @property
-    def counts(self) -> Array:
-        """Each client's training rows in this view; 0 for a lost or excluded client."""
-        counts = self.roster.counts.copy()
-        counts[self.federation.lost] = 0
-        if self.excluded is not None:
-            counts[self.excluded] = 0
-        return (
-            counts
-            if self.scope.fold is None
-            else counts - fold_counts(counts, self.scope.fold, self.schema.seed)
-        )
-
-    @property
-    def scored(self) -> Array:
-        """A mask of the clients whose scores count. It is the simulator's knowledge, and not for methods."""
-        return np.ones(self.n_clients, bool)
-
-    # Views of the same clients and models.
-
-    def without_fold(self, fold: int) -> Self:
-        """A view that trains without one of five folds, whose rows are then the "validation" rows."""
-        return replace(self.unobserved(), scope=replace(self.scope, fold=fold))
-
-    def folds(self, most: int) -> list[Self]:
-        """Views that each leave one fold out, for up to `most` folds that leave rows on both sides."""
-        views = map(self.without_fold, range(N_FOLDS))
-        return [view for view in views if 0 < view.counts.sum() < self.counts.sum()][:most]
-
-    def with_ridge(self, ridge: float | None) -> Self:
-        """A view whose model has this ridge. None changes nothing."""
-        if ridge is not None and self.learner.ridge is None:
-            raise InputError(f"the model {self.model.name} has no ridge to set")
-        if ridge is None:
-            return self
-        standardised = self.scope.standardised or self.scope.standardised_ridge
-        return replace(self, scope=replace(self.scope, ridge=ridge, standardised_ridge=standardised))
-
-    def standardised(self, *, centred: bool = True, keep_ridge: bool = False) -> Self:
-        """A view in which a built-in linear model sees standardised features and a standardised target.
-
-        Its parameters, losses and any ridge set in it are in those units; the run converts the final models
-        back. So is the model's default ridge, unless `keep_ridge`. For other models nothing changes.
-        """
-        if self.learner.scaling is None:
-            return self
-        view = replace(self, scope=replace(self.scope, standardised=True, centred=centred))
-        given = keep_ridge or self.scope.ridge is not None or getattr(self.learner, "ridge_is_given", True)
-        return view if given else view.with_ridge(self.learner.ridge)
-
-    def with_class_shares(self, pseudo_counts: Sequence[float] | None = None) -> Self:
-        """A view whose classifier adds each client's log class shares, unless the model turns them off."""
-        wanted = self.schema.task != "regression" and (True if pseudo_counts is None else pseudo_counts)
-        return replace(self, scope=replace(self.scope, class_shares=wanted))
-
-    def mixing(self, components: int | None) -> Self:
-        """A view in which each client's model is a mixture of this many of the run's, or with None is not."""
-        return replace(self, scope=replace(self.scope, components=components))
-
-    def excluding(self, clients: Array | None) -> Self:
-        """A view in which the marked clients have no rows in `counts`, and no say in a pooled model."""
-        return replace(self, excluded=clients)
-
-    def unobserved(self) -> Self:
-        """A view for work whose models are not yet the method's. Its rounds count, but are not scored."""
-        if self.observer:
-            self.observer.begin()
-        return replace(self, observed=False, stop_after=None)
-
-    def like(self, models: Models) -> Self:
-        """The view in which `models` were trained, with this one's rows."""
-        return replace(self, scope=replace(models.scope, fold=self.scope.fold))
 
     # Models.
 

@@ -22,7 +22,12 @@ class EarlyMeasurements:
 
     @contextmanager
     def riding(
-        self, federation: Federation, operations: Sequence[Operation], scope: Scope, models: Models, among: Array
+        self,
+        federation: Federation,
+        operations: Sequence[Operation],
+        scope: Scope,
+        models: Models,
+        among: Array,
     ) -> Iterator[None]:
         """Have `operations`, whose fields hold no arrays, ride on the block's round trip with all nodes."""
         operations = operations if among.all() else ()  # a rider is the same for every node

@@ -7,7 +7,7 @@ import numpy as np
 from fedgtv.config.options import Plan
 from fedgtv.config.units import needs_scaling
 from fedgtv.data import Encoding
-from fedgtv.federation.clients import Clients, Shared
+from fedgtv.federation.clients import Clients
 from fedgtv.federation.conditions.clients import FaultyClients
 from fedgtv.federation.conditions.node import FaultyNode
 from fedgtv.federation.coordinator import Federation
@@ -18,6 +18,7 @@ from fedgtv.federation.privacy.clients import PrivateClients, private_encoding, 
 from fedgtv.federation.privacy.node import PrivateNode
 from fedgtv.federation.requests import FeatureSums, Summarise
 from fedgtv.federation.scaling import measure_scaling
+from fedgtv.federation.views import Shared
 from fedgtv.models.base import Schema
 from fedgtv.models.choice import model_for
 from fedgtv.models.linear import LinearModel

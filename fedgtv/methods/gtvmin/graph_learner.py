@@ -17,7 +17,7 @@ class GraphLearner(ABC):
 
     Attributes
     ----------
-    start : default="knn"
+    start : str, rule or graph, default="knn"
         The first graph, as any other value of `graph`.
     every : int, default=10
         The most rounds of GTVMin before each update.
