@@ -14,6 +14,7 @@ from fedgtv.federation.messages import Payload
 from fedgtv.federation.node import Node, Request
 from fedgtv.federation.scope import Scope
 from fedgtv.models.linear_losses import LinearLearner
+from fedgtv.models.mixture import MixtureLearner
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,13 @@ class Restore(Request, name="restore"):
     target: str
 
     def perform(self, node: Node) -> Payload:
-        source, scaling = node.models(self.source, self.scope), node.learner(self.scope).row_scaling
+        source, learner = node.models(self.source, self.scope), node.learner(self.scope)
+        scaling, personal = learner.row_scaling, source.personal.copy()
         assert scaling is not None
-        node.keep(self.target, LocalModels(scaling.restore(source.parameters), source.personal.copy()))
+        if isinstance(learner, MixtureLearner):
+            components = learner.parts(personal)[1]
+            components[:] = scaling.restore(components.reshape(-1, learner.size)).reshape(components.shape)
+        node.keep(self.target, LocalModels(scaling.restore(source.parameters), personal))
         return {}
 
 

@@ -11,8 +11,11 @@ from fedgtv.federation.handles import Models
 from fedgtv.federation.operation import PerClient
 from fedgtv.federation.operations import LocalTraining, PooledSums
 from fedgtv.methods.base import round_budget
+from fedgtv.models.least_squares import symmetric_solver
 
 LARGEST_HESSIANS = 30_000_000  # numbers; past this, gradients alone are cheaper
+NARROW = 200  # up to this many parameters a Hessian is cheap, however few the rows
+HISTORY, HISTORY_NUMBERS = 20, 5_000_000  # the steps that L-BFGS remembers, and their most numbers
 MOST_GRADIENT_ROUNDS = 500
 
 
@@ -27,15 +30,15 @@ def pool(
 ) -> Array:
     """Minimise the mean loss over the rows of each label's clients, and give `models` the result.
 
-    `start` and the result have a vector for each label. Quadratic losses take one round trip, other convex
-    ones L-BFGS, and the rest federated averaging; `rounds` limits the last two.
+    `start` and the result have a vector for each label. Quadratic losses take one round trip unless the
+    rows are wide or sparse, other convex ones L-BFGS, and the rest federated averaging. `rounds` limits the
+    last two.
     """
     learner = clients.learner
     table = np.tile(learner.initial(), (labels.max() + 1, 1)) if start is None else start
-    if learner.quadratic and table.size * learner.size <= LARGEST_HESSIANS:
+    if learner.quadratic and _affords_hessians(clients, len(table)):
         sums = _sums(clients, models, np.zeros(table.shape), labels, hessians=True)
-        inverses = np.linalg.pinv(sums["hessians"], rtol=1e-11, hermitian=True)
-        table = -(inverses @ sums["gradients"][..., None])[..., 0]
+        table = -symmetric_solver(sums["hessians"])(sums["gradients"][..., None])[..., 0]
     elif learner.convex and "gradient" in learner.offers:
         table = _descend(clients, models, table, labels, tol, rounds or MOST_GRADIENT_ROUNDS)
     else:
@@ -66,6 +69,12 @@ def label_means(vectors: Array, labels: Array, counts: Array) -> Array:
     return sparse.csr_array((weights, (labels, np.arange(len(labels))))) @ vectors
 
 
+def _affords_hessians(clients: Clients, n_labels: int) -> bool:
+    """Whether they are small, or at least no larger than the rows themselves."""
+    size, rows = clients.learner.size, 0 if clients.schema.sparse else clients.roster.counts.sum()
+    return n_labels * size**2 <= LARGEST_HESSIANS and (size <= NARROW or n_labels * size <= rows)
+
+
 def _descend(clients: Clients, models: Models, table: Array, labels: Array, tol: float, limit: int) -> Array:
     best = {"value": np.inf, "table": table}
 
@@ -77,7 +86,7 @@ def _descend(clients: Clients, models: Models, table: Array, labels: Array, tol:
             best.update(value=value, table=flat.reshape(table.shape).copy())
         return value, sums["gradients"].ravel()
 
-    limits = {"gtol": tol, "ftol": 1e-15, "maxcor": 20}
+    limits = {"gtol": tol, "ftol": 1e-15, "maxcor": int(np.clip(HISTORY_NUMBERS // table.size, 3, HISTORY))}
     with closing(clients.rounds(limit, models, everyone=True)) as rounds, suppress(_OutOfRounds):
         optimize.minimize(objective, table.ravel(), jac=True, method="L-BFGS-B", options=limits)
     return np.asarray(best["table"])

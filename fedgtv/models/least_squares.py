@@ -17,6 +17,7 @@ Solve = Callable[[Array], Array]
 
 EPSILON = np.finfo(float).eps
 JITTER = 16 * EPSILON  # keeps a singular Gram matrix invertible, so that its condition can be read
+GRAM_ROUNDING = 1e-13  # beside the largest eigenvalue of a scaled Gram matrix, a smaller one is rounding
 WORST_CONDITION = 1e7  # the quick routes lose about this factor in accuracy
 
 
@@ -29,6 +30,20 @@ def gram_solver(B: Array, diagonal: Array) -> Solve:
         lambda some: with_lifted_last(diagonal[some], lambda lifted: _in_row_space(B[some], lifted)),
         lambda some: _pseudo_inverse(B[some]),
     )
+
+
+def symmetric_solver(gram: Array) -> Solve:
+    """R -> gram^+ R, where only the (clients, features, features) Gram matrices themselves are known."""
+    inverse, inflation = _invert(gram.copy())
+
+    def stable(some: Array | slice) -> Solve:
+        norms = np.sqrt(np.einsum("bii->bi", gram[some]))[:, None, :]
+        scales = 1 / np.where(norms > 0, norms, 1)
+        values, vectors = np.linalg.eigh(scales.transpose(0, 2, 1) * gram[some] * scales)
+        values *= values > GRAM_ROUNDING * values[:, -1:]
+        return _pseudo_inverse(np.sqrt(values)[:, :, None] * vectors.transpose(0, 2, 1) * norms)
+
+    return _by_case(inflation <= WORST_CONDITION, lambda some: _product(inverse[some]), stable)
 
 
 def with_lifted_last(diagonal: Array, solver_for: Callable[[Array], Solve]) -> Solve:
