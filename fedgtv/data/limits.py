@@ -1,5 +1,7 @@
 """The sizes past which input is refused. docs/units.md lists them."""
 
+from functools import cache
+
 import psutil
 
 from fedgtv.errors import InputError
@@ -12,7 +14,7 @@ MAX_CATEGORIES = 1_000
 MAX_CLASSES = 50_000
 MAX_MAGNITUDE = 1e100  # so that sums of squares stay finite
 DENSE_CELLS = 2 * 10**6  # sparse features with no more cells than this are simply made dense
-COPIES = 4  # of its encoded rows that a run holds at once: as they are, standardised, stacked and weighted
+COPIES = 5  # of its rows that a run holds at once: encoded, standardised, of one fold, stacked and weighted
 
 
 def check_cells(n_rows: int, width: int, what: str) -> None:
@@ -32,8 +34,14 @@ def check_memory(n_numbers: int, what: str, *, copies: int = COPIES) -> None:
 
 
 def _memory() -> int:
-    """The machine's memory, or this process's cap on it."""
+    """The machine's memory, or what this process's cap on it left for the work."""
     memory = int(psutil.virtual_memory().total)
     if psutil.LINUX and (cap := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
-        return min(memory, int(cap))
+        return min(memory, int(cap) - _mapped_at_first())
     return memory
+
+
+@cache
+def _mapped_at_first() -> int:
+    """Libraries and the raw data. Measured later, it would count the work's own arrays against it."""
+    return int(psutil.Process().memory_info().vms)

@@ -37,12 +37,11 @@ class Restore(Request, name="restore"):
 
     def perform(self, node: Node) -> Payload:
         source, learner = node.models(self.source, self.scope), node.learner(self.scope)
-        scaling, personal = learner.row_scaling, source.personal.copy()
-        assert scaling is not None
+        assert learner.row_scaling is not None
+        personal = source.personal.copy()
         if isinstance(learner, MixtureLearner):
-            components = learner.parts(personal)[1]
-            components[:] = scaling.restore(components.reshape(-1, learner.size)).reshape(components.shape)
-        node.keep(self.target, LocalModels(scaling.restore(source.parameters), personal))
+            personal = learner.restored_private(personal)
+        node.keep(self.target, LocalModels(learner.row_scaling.restore(source.parameters), personal))
         return {}
 
 
