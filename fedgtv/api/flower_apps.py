@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, partial
@@ -23,7 +23,7 @@ from fedgtv.federation.history import History
 from fedgtv.federation.node import Node
 from fedgtv.federation.privacy.redaction import discreet
 from fedgtv.federation.setup import node_class
-from fedgtv.methods.choice import named_methods
+from fedgtv.methods.choice import as_method, baseline_specs
 
 LOG_SECONDS = 5  # the least time between two lines of the log, within a phase
 
@@ -70,7 +70,9 @@ def _read(path: Path) -> tuple[Scenario, Plan]:
     scenario = Scenario.read(path)
     sys.path.insert(0, str(scenario.folder))  # for good, since Flower gives each run its own processes
     plan = Plan(Options.of(scenario.options))
-    named_methods(plan.options)  # a node must import the methods to know their operations
+    for spec in (plan.options.method, *baseline_specs(plan.options.baselines)):
+        if ":" in str(spec.get("name") if isinstance(spec, Mapping) else spec):
+            as_method(spec)  # a node must import the user's own methods to know their operations
     return scenario, plan
 
 
