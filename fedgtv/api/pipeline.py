@@ -1,5 +1,6 @@
 """A run from end to end, as the coordinator sees it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,9 +16,11 @@ from fedgtv.config.options import Plan
 from fedgtv.evaluation.certificates import Certifier
 from fedgtv.evaluation.curves import curve_table
 from fedgtv.evaluation.results import Results, Trained
-from fedgtv.evaluation.scoring import score_fit, score_notes
+from fedgtv.evaluation.scoring import run_metrics, score_fit, score_notes, scoring_operation
 from fedgtv.federation.clients import Clients
 from fedgtv.federation.coordinator import Federation
+from fedgtv.federation.operation import Operation
+from fedgtv.federation.operations import LocalObjective
 from fedgtv.federation.scope import Scope
 from fedgtv.federation.setup import set_up
 from fedgtv.methods.base import Fit, Method
@@ -92,7 +95,10 @@ def _main(clients: Clients, name: str, method: Method) -> Outcome:
     clients, n = clients.like(fit.models), clients.n_clients
     graph = sparse.csr_array((n, n) if fit.graph is None else fit.graph)
     summary, warnings = summarise(clients, fit, graph, rounds, cost["rounds"])
-    outcome = _fetched(clients, fit)
+    # The bound needs every client's exact loss and true vector.
+    certified = fit.solution and fit.alpha is not None and not clients.plan.privacy and clients.scored.all()
+    only_losses = certified and clients.plan.n_clusters is None  # clusters' certificates measure them too
+    outcome = _fetched(clients, fit, [LocalObjective()] if only_losses else [])
     parameters = outcome["arrays"]["parameters"]
     plain = clients.mixing(None).excluding(fit.excluded)  # a cluster's model is never a mixture
     unmixed = replace(fit, models=plain.new_models()) if clients.scope.components else fit
@@ -103,8 +109,7 @@ def _main(clients: Clients, name: str, method: Method) -> Outcome:
     weights = {"penalty_weights": fit.penalty_weights, "client_weights": fit.client_weights}
     outcome["arrays"] |= {key: array for key, array in weights.items() if array is not None}
     losses, certificates = np.full(n, np.nan), []
-    # The bound needs every client's exact loss and true vector.
-    if fit.solution and fit.alpha is not None and not clients.plan.privacy and clients.scored.all():
+    if certified and fit.alpha is not None:
         certifier = Certifier(clients, graph, fit.alpha, summary["penalty"], fit.models, outcome["arrays"])
         certificates, losses = certifier.of_clusters(labels), certifier.losses
     outcome["arrays"] |= clusters.arrays | {"local_losses": losses}
@@ -129,10 +134,12 @@ def _trained(clients: Clients, name: str, method: Method) -> tuple[Fit, int, dic
     )
 
 
-def _fetched(clients: Clients, fit: Fit) -> Outcome:
+def _fetched(clients: Clients, fit: Fit, measuring: Sequence[Operation] = ()) -> Outcome:
     """Handing the finished models to the coordinator is no part of training them."""
     clients.history.phase = "results"
-    fetched = clients.fetch_whole(fit.models)
+    # If a node is lost in between, the scores are asked for again, for which privacy has no budget.
+    scoring = [] if clients.plan.privacy else [scoring_operation(clients, run_metrics(clients))]
+    fetched = clients.fetch_whole(fit.models, measuring=[*scoring, *measuring])
     return {
         "arrays": fit.arrays | {"parameters": fetched.parameters, "private": fetched.personal},
         "exported": fetched.exported and [np.frombuffer(item, np.uint8) for item in fetched.exported],

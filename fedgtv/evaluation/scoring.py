@@ -10,6 +10,7 @@ from fedgtv.evaluation.metrics import DEFAULTS, METRICS, Metric, choose_metrics,
 from fedgtv.evaluation.score_rows import ScoreRows
 from fedgtv.federation.clients import Clients, Scores
 from fedgtv.federation.handles import Models
+from fedgtv.federation.operation import Operation
 from fedgtv.federation.operations import Evaluate
 
 RARE = 0.2  # of an even share
@@ -78,13 +79,14 @@ def score_notes(figures: dict[str, Any]) -> list[str]:
     ]
 
 
-def _ask(clients: Clients, models: Models, metrics: list[Metric], counted: bool = True) -> dict[str, Array]:
+def scoring_operation(clients: Clients, metrics: list[Metric]) -> Operation:
     names, rows = [metric.name for metric in metrics if not _is_default(metric)], judged_rows(clients)
     # Privacy covers the default score, and nothing else that rows could give.
-    operation = (
-        Evaluate(rows) if clients.plan.privacy else ScoreRows(rows, names, vars(clients.encoding.target))
-    )
-    return dict(clients.measure(operation, models, counted=counted))
+    return Evaluate(rows) if clients.plan.privacy else ScoreRows(rows, names, vars(clients.encoding.target))
+
+
+def _ask(clients: Clients, models: Models, metrics: list[Metric], counted: bool = True) -> dict[str, Array]:
+    return dict(clients.measure(scoring_operation(clients, metrics), models, counted=counted))
 
 
 def _read(clients: Clients, reply: dict[str, Array], metric: Metric) -> tuple[dict[str, float], Array]:

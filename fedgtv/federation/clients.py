@@ -1,6 +1,6 @@
 """`Clients`: all that a method can have the federation do."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -138,9 +138,16 @@ class Clients(View):
         """The parameters, of shape (clients, size). A lost client has the initial ones."""
         return models.assigned.picked if models.assigned else self.fetch_whole(models, False).parameters
 
-    def fetch_whole(self, models: Models, personal: bool = True) -> Fetched:
-        """The parameters and, with `personal`, all else that the clients' predictions need."""
-        fetched = fetch(self.federation, self.like(models).learner, models, personal)
+    def fetch_whole(
+        self, models: Models, personal: bool = True, measuring: Sequence[Operation] = ()
+    ) -> Fetched:
+        """The parameters and, with `personal`, all else that the clients' predictions need.
+
+        The operations in `measuring` share the round trip, so that `measure` then needs none for them.
+        """
+        view = self.like(models)
+        with self.shared.early.riding(self.federation, measuring, view.scope, models, self.scored):
+            fetched = fetch(self.federation, view.learner, models, personal)
         self.history.record(fetched.parameters.nbytes)
         return fetched
 
@@ -301,9 +308,9 @@ class Clients(View):
 
     def measure(self, operation: Operation, models: Models, *, counted: bool = True) -> Reply:
         """Run an operation that scores `models` and leaves them alone. No simulated condition delays it."""
-        reply, traffic = call(
-            self.federation, operation, self.like(models).scope, models.key, self.scored, None
-        )
+        federation, scope = self.federation, self.like(models).scope
+        early = self.shared.early.take(federation, operation, scope, models)
+        reply, traffic = early or call(federation, operation, scope, models.key, self.scored, None)
         if counted:
             self.history.record(traffic.other_bytes * self.n_clients)
         return reply

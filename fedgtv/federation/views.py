@@ -11,6 +11,7 @@ from fedgtv.config.options import Plan
 from fedgtv.data import Encoding
 from fedgtv.errors import InputError
 from fedgtv.federation.coordinator import Federation
+from fedgtv.federation.early import EarlyMeasurements
 from fedgtv.federation.folds import N_FOLDS, fold_counts
 from fedgtv.federation.handles import Handles, Models
 from fedgtv.federation.history import History
@@ -39,6 +40,7 @@ class Shared:
     turn: Turn | None = None
     latest: Models | None = None
     memo: dict[str, Any] = field(default_factory=dict)
+    early: EarlyMeasurements = field(default_factory=EarlyMeasurements)
 
 
 @dataclass(frozen=True)
