@@ -10,7 +10,8 @@ from fedgtv.federation.node import Node, Request
 from fedgtv.federation.routes import NodeLostError, Relay
 from fedgtv.federation.steps import as_reply, solve_in_hand
 from fedgtv.solvers import fusing, verification
-from fedgtv.solvers.base import Scalars
+from fedgtv.solvers.base import Report, Scalars
+from fedgtv.solvers.penalties import Penalty
 from fedgtv.solvers.verification import Verdict
 
 
@@ -50,14 +51,23 @@ class Fused(Request, name="fused"):
 
 @dataclass(frozen=True)
 class Propose(Request, name="propose"):
-    """The node's part of the objective at other vectors, which it keeps in case `End` accepts them."""
+    """The node's part of the objective at other vectors, which it keeps for `End` to accept.
 
+    With `sets`, also the gradient and the curvature of each.
+    """
+
+    proposal: str
     columns: Array
+    sets: Payload | None
 
     def perform(self, node: Node) -> Payload:
-        _, problem, state = solve_in_hand(node)
-        state["proposed"] = self.columns[: problem.n_clients].copy()
-        return {"sums": {"objective": fusing.objective(problem, self.columns)}}
+        _, problem, state = solve_in_hand(node, self.sets)
+        W = state[self.proposal] = self.columns[: problem.n_clients].copy()
+        report: Report = {"objective": fusing.objective(problem, self.columns)}
+        if self.sets:
+            report["gradient"] = problem.patches.sum(problem.losses.gradient(W))
+            report["curvatures"] = problem.patches.curvatures(problem.losses, None)
+        return as_reply(report)
 
 
 def verify(relay: Relay, tol: float) -> Verdict:
@@ -72,9 +82,9 @@ def verify(relay: Relay, tol: float) -> Verdict:
     return verification.verdict(relay.coarse, tol, surveyed, relay.add_up(replies))
 
 
-def fusing_pays(relay: Relay) -> bool:
-    """Propose the mean of each fused set to its clients, and say whether that lowers the objective."""
-    federation, routes = relay.federation, relay.routes
+def best_fusion(relay: Relay, penalty: Penalty) -> str | None:
+    """Propose one vector for each fused set, and name the proposal that lowers the objective most, if any."""
+    federation, routes, coarse = relay.federation, relay.routes, relay.coarse
     W = np.zeros((relay.coupling.shape[0], relay.sent.shape[1]))
 
     def shapes(node: int) -> dict[str, tuple[int, ...]]:
@@ -87,10 +97,23 @@ def fusing_pays(relay: Relay) -> bool:
         if reply["pairs"].dtype.kind != "i" or not np.isin(reply["pairs"], routes[node].columns).all():
             federation.lose(node, "its reply is malformed")
             raise NodeLostError
-    pairs, before = np.concatenate([reply["pairs"] for reply in replies.values()]), relay.add_up(replies)
+    pairs = np.concatenate([reply["pairs"] for reply in replies.values()])
     if not len(pairs):
-        return False
-    averaged = fusing.averaged(W, pairs)
-    after = relay.add_up(relay.ask(lambda node: Propose(averaged[routes[node].columns])))
-    federation.history.record(W.nbytes + relay.coupling.nnz * W[0].nbytes)
-    return bool(after["objective"] < before["objective"])
+        return None
+    objectives: dict[str | None, float] = {None: relay.add_up(replies)["objective"]}
+    sets = fusing.fused_sets(relay.coupling, pairs)
+
+    def propose(name: str, vectors: Array) -> Scalars:
+        proposed, views = np.where(sets[:, None] < 0, W, vectors[sets]), relay.new_patches()
+        sums = relay.add_up(relay.ask(lambda n: Propose(name, proposed[routes[n].columns], views.get(n))))
+        federation.history.record(W.nbytes + relay.coupling.nnz * W[0].nbytes)
+        objectives[name] = sums["objective"]
+        return sums
+
+    means = fusing.means(W, sets)
+    if coarse.refined and len(means) * coarse.typical_curvature.shape[0] <= fusing.MOST_REDUCED:
+        coarse.regroup(sets)
+    if "curvatures" in (sums := propose("means", means)):
+        coarse.take(sums["curvatures"])
+        propose("reduced", fusing.reduced_solution(coarse, penalty, means, sums["gradient"]))
+    return min(objectives, key=objectives.__getitem__)

@@ -23,11 +23,10 @@ from fedgtv.models.base import Learner
 from fedgtv.solvers.base import Progress, Scalars, Solver
 from fedgtv.solvers.choice import solver_name
 from fedgtv.solvers.coarse import PerPatch
-from fedgtv.solvers.distance import EPSILON
 from fedgtv.solvers.penalties import Penalty, is_squared
 
 DIVERGED = 1e8  # a residual this many times the first one is divergence
-LEAST_RESIDUAL = 64 * EPSILON  # relative; rounding lets no solver go much lower
+MOST_TIGHTENING = 1e6  # of the target after one claim; a far result is measured only roughly
 PATIENCE = 50  # rounds; a residual that has not fallen in twice its age and this many more has stalled
 WARM_START = "warm start"  # the checkpoint that a solve of format version 1 is migrated to
 STOPPED_EARLY = "the solver stopped by a rule of its own, away from the solution"
@@ -117,7 +116,7 @@ class Rounds:
             stop = task.after_round()
         if order is not None and rounds >= task.solver.default_rounds and self._verifiable:
             self.cause = inspections.verify(self.relay, task.tol).slow_cause
-        accept = self._fuses and inspections.fusing_pays(self.relay)
+        accept = inspections.best_fusion(self.relay, task.penalty) if self._fuses else None
         self.federation.tell(lambda node: End(accept))
         if accept:
             task.models.note_change(task.scope)
@@ -150,13 +149,12 @@ class Rounds:
             if order is not None or not self._verifiable:
                 return order
             verdict, last = inspections.verify(self.relay, task.tol), residuals.get("last", math.inf)
-            least = LEAST_RESIDUAL**2 * residuals["reference"]
-            if verdict.excess <= 1 or stalled or not least < last <= target:
+            if verdict.excess <= 1 or stalled or not 0 < last <= target:
                 own_rule = verdict.obstacle and last > target and not stalled
                 self.cause = STOPPED_EARLY if own_rule else verdict.obstacle
                 self.distance = min(verdict.distance, 1.0) if self.cause else math.nan
                 return None
-            residuals["target"] = max(last / (2 * verdict.excess), least)
+            residuals["target"] = last / min(2 * verdict.excess, MOST_TIGHTENING)
 
     def _saves_after(self, number: int) -> bool:
         last = self.earlier_rounds + number >= self.task.max_rounds

@@ -91,16 +91,16 @@ class Step(Request, name="step"):
 
 @dataclass(frozen=True)
 class End(Request, name="end"):
-    """Free the solver's memory. The solution, or with `accept` the proposed one, stays behind the handle."""
+    """Free the solver's memory. The solution, or the proposal to `accept`, stays behind the handle."""
 
-    accept: bool = False
+    accept: str | None = None
 
     def perform(self, node: Node) -> Payload:
         if "problem" not in node.saved:  # another node was lost before the first round
             return {}
         if self.accept:
             _, problem, state = solve_in_hand(node)
-            _show_solution(node, problem, state["proposed"])
+            _show_solution(node, problem, state[self.accept])
         stored = node.saved["models"][node.saved.pop("problem")["models"]]
         stored["parameters"] = np.require(stored["parameters"], requirements="W")
         stored["personal"] = np.array(node.saved.pop("state")["private"])

@@ -76,7 +76,7 @@ class CoarseLevel:
 
     @property
     def refined(self) -> bool:
-        return "width" in self.kept
+        return "patches" in self.kept
 
     @property
     def labels(self) -> Array:
@@ -85,7 +85,7 @@ class CoarseLevel:
             return self.components
 
         def split() -> Array:
-            labels = patches(self.coupling, self.kept["width"])
+            labels = patches(self.coupling, *self.kept["patches"])
             return labels if labels.max() >= self.n_components else self.components
 
         return self._cached("labels", self.coupling, split)
@@ -99,9 +99,13 @@ class CoarseLevel:
         """Whether the curvature came as whole matrices, without which there is no coarse problem."""
         return self.n_components > 0 and self.kept["curvatures"].ndim == 3
 
-    def refine(self) -> None:
+    def refine(self, size: int) -> None:
         """Split the components into patches. If that makes more, their curvature must be measured anew."""
-        self.kept["width"] = self.kept["curvatures"].shape[1]
+        self.kept["patches"] = [size, self.kept["curvatures"].shape[1]]
+
+    def regroup(self, labels: Array) -> None:
+        """Replace refined patches by other connected sets, after the last round."""
+        self._cache["labels"] = self.coupling, labels
 
     def take(self, curvatures: Array) -> None:
         """Keep the patches' summed Hessians."""
@@ -112,6 +116,14 @@ class CoarseLevel:
         """The curvature of each component."""
         curvatures = self.kept["curvatures"]
         return self._cached("pooled", curvatures, lambda: PooledCurvature(self.by_component(curvatures)))
+
+    @property
+    def blocks(self) -> Array:
+        """The patches' curvature, made definite in each component."""
+        component = self._component_of
+        return (
+            self.kept["curvatures"] + (self.pooled.filler / np.bincount(component)[:, None, None])[component]
+        )
 
     @property
     def typical_curvature(self) -> Array:
@@ -160,7 +172,9 @@ class CoarseLevel:
 
         return self._cached("component of", self.labels, find)
 
-    def _between(self, *, weighted: bool) -> sparse.csr_array:
+    def between(self, *, weighted: bool) -> sparse.csr_array:
+        """The graph of the patches, from the coupling's weights or from 1 for each edge."""
+
         def build() -> sparse.csr_array:
             graph = self.coupling if weighted else self.coupling.sign()
             return contract(graph, self.labels, self.count)
@@ -175,8 +189,8 @@ class CoarseLevel:
         (count, width, _), component = curvatures.shape, self._component_of
         firsts, places = np.unique(component, return_index=True)[1], np.arange(count)
         first, offset = firsts[component], places != firsts[component]
-        between = self._between(weighted=edge_weight is None) * (2 if edge_weight is None else edge_weight)
-        blocks = curvatures + (self.pooled.filler / np.bincount(component)[:, None, None])[component]
+        between = self.between(weighted=edge_weight is None) * (2 if edge_weight is None else edge_weight)
+        blocks = self.blocks
         own = blocks.copy()
         own[firsts] = self.by_component(blocks)
         diagonals = np.einsum("pii->pi", own)

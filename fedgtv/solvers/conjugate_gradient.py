@@ -19,6 +19,7 @@ from fedgtv.solvers.problem import Heard, Problem
 from fedgtv.support import checks
 
 STIFF = 16  # the stiffness from which the coarse level saves more rounds than it costs
+PATCH_SIZE = 5  # the fewest clients of a patch; on a ring the rounds grow with the longest one
 SLOW = 40  # iterations of one pass after which the coarse level is added anyway
 VERY_STIFF = 1e6  # from here on the coupling is computed edge by edge, which loses no digits
 LOOSEST_FORCING = 0.2  # far from the solution, a Newton system is solved to this share of its residual
@@ -165,7 +166,7 @@ def _after_check(progress: Progress, may_refine: bool) -> Scalars | None:
     refine = may_refine and coarse.solvable and not coarse.refined
     refine = refine and (memory["stiffness"] > STIFF or len(memory.get("lengths", ())) >= SLOW)
     if refine:
-        coarse.refine()
+        coarse.refine(PATCH_SIZE)
     if by_edge != memory["by_edge"] or (refine and coarse.count > coarse.n_components):
         memory["by_edge"] = by_edge
         return {"survey": True}

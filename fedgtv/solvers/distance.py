@@ -67,7 +67,7 @@ class Scale:
 
     def variation(self, objective: float) -> float:
         """How much there is to fit: the objective, and what the fit has explained."""
-        return abs(objective) + max(min(self.initial - objective, self.spread), 0.0)
+        return abs(min(objective, self.initial)) + max(min(self.initial - objective, self.spread), 0.0)
 
     def allowed_gap(self, objective: float) -> float:
         """`tol` squared times the objective, or times its fall from the start where that is less."""

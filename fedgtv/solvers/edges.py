@@ -61,7 +61,7 @@ def squared_coupling(problem: Problem, X: Array, *, by_edge: bool) -> tuple[Arra
         return edges.gather @ (2 * edges.weights[:, None] * differences), edges.penalty(
             problem.penalty, differences
         )
-    if not problem.coupling.nnz:
+    if not (problem.coupling.nnz and X.any()):
         return np.zeros((problem.n_clients, X.shape[1])), 0.0
     X = X - X[problem.degree.argmax()]  # a common offset would cost digits
     own, squares = X[: problem.n_clients], np.einsum("ij,ij->i", X, X)

@@ -2,11 +2,10 @@
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.csgraph import connected_components, reverse_cuthill_mckee
+from scipy.sparse.csgraph import connected_components, dijkstra, reverse_cuthill_mckee
 
 from fedgtv.arrays import Array, keyed_uniform
 
-PATCH_SIZE = 5  # a smaller patch joins a neighbour
 WEAK_EDGE = 0.01  # a patch does not grow over edges lighter than this share of its clients' mean degree
 FREE_OPERATIONS = 1e8  # a coarse problem of any graph may cost this much to factorise
 OPERATIONS_PER_NUMBER = 200  # and beyond that, this much for each number that a round reads
@@ -15,13 +14,20 @@ OPERATIONS_PER_NUMBER = 200  # and beyond that, this much for each number that a
 def components(graph: sparse.csr_array) -> Array:
     """Each client's connected component, numbered from 0; -1 for a client without neighbours."""
     # Strong components are the components of a symmetric matrix, and finding them needs no transpose.
-    return _without_isolated(connected_components(graph, connection="strong")[1], graph)
+    return without_isolated(connected_components(graph, connection="strong")[1], graph)
 
 
-def patches(graph: sparse.csr_array, width: int) -> Array:
+def depth(graph: sparse.csr_array, labels: Array) -> float:
+    """The most hops from a component's first client to another of its clients."""
+    firsts = np.unique(labels, return_index=True)[1]
+    hops = dijkstra(graph, indices=firsts, unweighted=True, min_only=True)
+    return float(hops[labels >= 0].max(initial=0))
+
+
+def patches(graph: sparse.csr_array, size: int, width: int) -> Array:
     """Each client's patch, numbered from 0; -1 for a client without neighbours.
 
-    Small patches join their most strongly tied neighbour until none is left. Patches grow further while a
+    Patches of fewer than `size` clients join their most strongly tied neighbour. They grow further while a
     problem with `width` unknowns a patch would cost more than a few rounds, as it does on an expander.
     """
     n = graph.shape[0]
@@ -30,7 +36,7 @@ def patches(graph: sparse.csr_array, width: int) -> Array:
     growth = 1.0
     while between.nnz:
         partners, weights = _partners(between, sizes)
-        joins = (sizes < PATCH_SIZE * growth) & (weights > WEAK_EDGE * volumes / sizes / growth**4)
+        joins = (sizes < size * growth) & (weights > WEAK_EDGE * volumes / sizes / growth**4)
         if joins.any():
             pairs = np.flatnonzero(joins), partners[joins]
             links = sparse.csr_array((np.ones(len(pairs[0])), pairs), between.shape)
@@ -41,7 +47,7 @@ def patches(graph: sparse.csr_array, width: int) -> Array:
             growth *= 2
         else:
             break
-    return _without_isolated(labels, graph)
+    return without_isolated(labels, graph)
 
 
 def membership(labels: Array, n_labels: int) -> sparse.csr_array:
@@ -80,7 +86,8 @@ def _factorisation_cost(graph: sparse.csr_array) -> float:
     return float(np.sum((1.0 + np.maximum(rank[linked] - earliest, 0)) ** 2))
 
 
-def _without_isolated(labels: Array, graph: sparse.csr_array) -> Array:
+def without_isolated(labels: Array, graph: sparse.csr_array) -> Array:
+    """The labels with -1 for a client without neighbours, and the others numbered from 0."""
     linked = np.diff(graph.indptr) > 0
     used = np.bincount(labels[linked], minlength=labels.max(initial=0) + 1) > 0
     return np.where(linked, np.cumsum(used)[labels] - 1, -1).astype(np.int32)

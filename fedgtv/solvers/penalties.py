@@ -39,7 +39,7 @@ class L2(Penalty):
     """||.||_2: network Lasso."""
 
     def value(self, differences: Array) -> Array:
-        return np.sqrt(np.einsum("ij,ij->i", differences, differences))
+        return np.sqrt(np.square(differences) @ np.ones(differences.shape[1], differences.dtype))
 
     def dual_prox(self, duals: Array, weights: Array, step: float) -> Array:
         return duals * (weights / np.maximum(self.value(duals), weights))[:, None]

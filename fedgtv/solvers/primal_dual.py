@@ -10,15 +10,21 @@ from fedgtv.solvers import second_order
 from fedgtv.solvers.base import Progress, Report, Saddle, Scalars, Solver, State, divide_rows, dot
 from fedgtv.solvers.coarse import PerPatch
 from fedgtv.solvers.edges import edges_of
+from fedgtv.solvers.patches import depth
 from fedgtv.solvers.problem import Heard, Problem
 from fedgtv.support import checks
 
 CHECK_EVERY = 5
-EPOCH, EPOCH_GROWTH = 5, 1.2  # the dual step changes ever more rarely, so that the iteration settles
-STIFF = 100  # the stiffness from which the coarse level saves more rounds than it costs
-COARSE_SHARE = 0.3  # of a step; the clients' own steps take the rest, so together they never overshoot
+FIRST_SIGMA = 0.5  # where the losses' curvature is not known
+EPOCH, EPOCH_GROWTH = 7, 1.2  # the dual step changes ever more rarely, so that the iteration settles
+LONG = 10  # hops; steps between neighbours cross a shorter graph quickly enough
+STIFF = 5  # on a long graph, the coarse level pays once sigma has grown this much
+VERY_STIFF = 1000  # and on any graph from this stiffness on
+EARLY_ROUNDS, LONG_GROWTH = 50, 30  # sigma grows at most this much so early, or by STIFF on a short graph
+PATCH_SIZE = 16  # smaller patches save no rounds here
+COARSE_SHARE = 0.2  # of a step; the clients' own steps take the rest, so together they never overshoot
+LEAST_CHANGE = 1.3  # of sigma; a smaller one is not worth new factorisations
 RELAXATION = 1.8  # nearly halves the rounds, but is safe only with an exact proximal step
-LARGEST_GROWTH = 1e6  # of the dual step, which would rise for ever once all clients are fused
 
 
 @dataclass(frozen=True)
@@ -54,7 +60,7 @@ class PrimalDual(Solver):
 
     def node_step(self, problem: Problem, state: State, heard: Heard, order: Scalars) -> Report:
         edges, losses, n = edges_of(problem), problem.losses, problem.n_clients
-        X, sigma = heard.stacked, order.get("sigma", 0.5)
+        X, sigma = heard.stacked, order.get("sigma", FIRST_SIGMA)
         if "correction" in order:
             X = X + problem.patches.spread(order["correction"])
         W = state["w"] = state["send"] = X[:n]
@@ -68,14 +74,13 @@ class PrimalDual(Solver):
         ascent = edges.incidence @ (sigma * (2 * X - state["base"]))
         ascent += state["u"]
         U = problem.penalty.dual_prox(ascent, edges.weights, sigma)
-        report = _residual(problem, X, U, sigma) if order["round"] % CHECK_EVERY == 2 else {}
-        if order.get("measure"):
-            report |= _travel(problem, state, X, U)
+        report, change = _travel(problem, state, X, U) if order.get("measure") else {}, U - state["u"]
+        if order["round"] % CHECK_EVERY == 2:
+            stationarity = losses.gradient(W) + edges.gather @ U
+            report["residual"] = dot(stationarity, stationarity) + edges.total(change)
         if problem.learner.quadratic:
-            U = U - state["u"]
-            U *= RELAXATION
-            U += state["u"]
-            X = state["base"] + RELAXATION * (X - state["base"])
+            change *= RELAXATION
+            U, X = np.add(change, state["u"], out=change), state["base"] + RELAXATION * (X - state["base"])
         state["u"], state["base"] = U, X
         base, force, strength = X[:n], edges.gather @ U, 2 * sigma * problem.edge_counts
         if not order.get("patches"):
@@ -100,22 +105,34 @@ class PrimalDual(Solver):
         if "curvatures" in sums:
             coarse.take(sums["curvatures"])
         if "gradient" in sums:
-            order = _start(progress)
+            return _start(progress) | {"sigma": memory.get("sigma", FIRST_SIGMA)}
         if "residuals" in sums:
             order["correction"] = PerPatch(-COARSE_SHARE * coarse.solve(sums["residuals"], memory["sigma"]))
-        sigma, may_refine = memory.get("sigma", 0.5), memory.get("may refine", False)
-        # The best sigma makes primal and dual travel equally far in the method's own norm.
-        primal_travel = sums.get("edge_travel" if may_refine else "w_travel")
-        if primal_travel and sums.get("u_travel"):
-            wanted = math.sqrt(sigma * math.sqrt(sums["u_travel"] / primal_travel))
-            sigma = min(wanted, memory.get("largest", math.inf))
-        memory["sigma"] = sigma
-        if may_refine and not coarse.refined and sigma * coarse.stiffness(weighted=False) > STIFF:
-            coarse.refine()
+        sigma = memory["sigma"] = _next_sigma(progress)
+        patches = memory.get("solvable", False) and (
+            sigma * coarse.stiffness(weighted=False) > VERY_STIFF
+            or (memory["long"] and sigma >= STIFF * memory["first"])
+        )
+        if patches and not coarse.refined:
+            coarse.refine(PATCH_SIZE)
             order["survey"] = True
         if progress.round >= memory.get("next", EPOCH):
             order["measure"], memory["next"] = True, progress.round * EPOCH_GROWTH + EPOCH
-        return order | {"sigma": sigma, "patches": coarse.refined}
+        return order | {"sigma": sigma, "patches": patches}
+
+
+def _next_sigma(progress: Progress) -> float:
+    """The best sigma makes primal and dual travel equally far in the method's own norm."""
+    sums, memory = progress.sums, progress.memory
+    sigma = memory.get("sigma", FIRST_SIGMA)
+    # At first whole regions move as one, which says little about the edges inside them.
+    early = "first" in memory and progress.round < EARLY_ROUNDS
+    travel = sums.get("edge_travel" if early else "w_travel")
+    if not (travel and sums.get("u_travel")):
+        return sigma
+    wanted = math.sqrt(sigma * math.sqrt(sums["u_travel"] / travel))
+    wanted = min(wanted, (LONG_GROWTH if memory["long"] else STIFF) * memory["first"]) if early else wanted
+    return wanted if abs(math.log(wanted / sigma)) > math.log(LEAST_CHANGE) else sigma
 
 
 def _survey(problem: Problem) -> Report:
@@ -127,19 +144,15 @@ def _start(progress: Progress) -> Scalars:
     coarse, memory = progress.coarse, progress.memory
     curvature = coarse.typical_curvature
     diagonal = curvature if curvature.ndim == 1 else curvature.diagonal()
-    if diagonal.any():
-        edges_each = coarse.coupling.nnz / np.count_nonzero(coarse.components >= 0)
-        memory["sigma"] = float(np.median(diagonal[diagonal > 0])) / edges_each
-        memory["largest"] = LARGEST_GROWTH * float(diagonal.max())
-    memory["may refine"] = coarse.solvable
+    if not diagonal.any():
+        return {}
+    edges_each = coarse.coupling.nnz / np.count_nonzero(coarse.components >= 0)
+    memory["sigma"] = memory["first"] = float(np.median(diagonal[diagonal > 0])) / edges_each
+    memory["solvable"] = coarse.solvable
+    memory["long"] = coarse.solvable and depth(coarse.coupling, coarse.components) >= LONG
+    if memory["long"]:
+        memory["sigma"] *= STIFF
     return {"correction": PerPatch(-coarse.solve(progress.sums["gradient"], 0.0))} if coarse.solvable else {}
-
-
-def _residual(problem: Problem, X: Array, U: Array, sigma: float) -> Report:
-    edges = edges_of(problem)
-    stationarity = problem.losses.gradient(X[: problem.n_clients]) + edges.gather @ U
-    moved = problem.penalty.dual_prox(U + edges.incidence @ (sigma * X), edges.weights, sigma)
-    return {"residual": dot(stationarity, stationarity) + edges.total(U - moved)}
 
 
 def _travel(problem: Problem, state: State, X: Array, U: Array) -> Report:

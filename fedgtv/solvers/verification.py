@@ -66,7 +66,9 @@ def measure(solver: Solver, problem: Problem, state: State, X: Array, order: Sca
     u, sigma = saddle.duals, saddle.sigma
     U = problem.penalty.dual_prox(u + sigma * differences, edges.weights, sigma)
     # U is a subgradient of the penalty at the differences less `slack`.
-    residual, slack = gradient + edges.gather @ U, np.sqrt(edges.share)[:, None] * (U - u) / sigma
+    residual, slack = gradient + edges.gather @ U, (U - u) / sigma
+    report["objective"] = value + edges.penalty(problem.penalty, differences - slack)
+    slack *= np.sqrt(edges.share)[:, None]
     step = _local_step(problem, W, residual, 2 * sigma * problem.edge_counts)
     return report | {
         "gap": max(dot(residual, step), 0.0)

@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, cg
+from scipy.spatial import KDTree
 
 import fedgtv
 from fedgtv.arrays import Array
 from fedgtv.datasets import clustered_regression
-from fedgtv.graphs.matrices import from_pairs
+from fedgtv.graphs.matrices import from_neighbours, from_pairs
 from fedgtv.models import Linear
 
 T = TypeVar("T")
@@ -38,13 +39,37 @@ class Problem:
     @property
     def stacked(self) -> tuple[Array, Array]:
         rows, n = self.data.train, self.data.n_clients
-        return rows.X.reshape(n, 5, -1), rows.y.reshape(n, 5)
+        return rows.X.reshape(n, rows.counts[0], -1), rows.y.reshape(n, -1)
 
     def simulate(self, alpha: float, **options: Any) -> "fedgtv.Run":
         model = Linear(intercept=False)
         return fedgtv.simulate(
             self.data, model=model, graph=self.graph, alpha=alpha, n_clusters=None, **options
         )
+
+    @property
+    def incidence(self) -> sparse.csr_array:
+        upper = sparse.triu(self.graph, format="coo")
+        identity = sparse.eye_array(upper.shape[0], format="csr")
+        return identity[upper.row] - identity[upper.col]
+
+    def objective(self, W: Array, alpha: float, penalty: str) -> float:
+        X, y = self.stacked
+        lengths = np.linalg.norm(self.incidence @ W, axis=1)
+        loss = np.square(np.einsum("nmd,nd->nm", X, W) - y).mean(axis=1).sum()
+        return float(loss + alpha * np.sum(lengths**2 if penalty == "squared" else lengths))
+
+    def with_cvxpy(self, alpha: float, penalty: str, solver: str) -> Array:
+        """The whole problem in two vectorised terms, which is CVXPY's fast form."""
+        import cvxpy as cp
+
+        X, y = self.stacked
+        W = cp.Variable((len(X), X.shape[2]))
+        loss = cp.sum_squares(sparse.block_diag(X, "csr") @ cp.vec(W, order="C") - y.ravel()) / y.shape[1]
+        gaps = self.incidence @ W
+        coupling = cp.sum_squares(gaps) if penalty == "squared" else cp.sum(cp.norm(gaps, 2, axis=1))
+        cp.Problem(cp.Minimize(loss + alpha * coupling)).solve(solver)
+        return np.asarray(W.value)
 
     def bare_solve(self, alpha: float, tol: float = 1e-6) -> tuple[Array, int]:
         """SciPy's conjugate gradient on batched arrays with the block preconditioner, and its iterations."""
@@ -66,6 +91,12 @@ class Problem:
         right = np.einsum("nmd,nm->nd", X, y).ravel() / m
         solution, _ = cg(system, right, rtol=tol, M=preconditioner, callback=lambda _: steps.append(None))
         return solution.reshape(n, d), len(steps)
+
+
+def planar_graph(n: int) -> tuple[Array, sparse.csr_array]:
+    """Random points in the unit square, each linked to its 6 nearest."""
+    points = np.random.default_rng(0).random((n, 2))
+    return points, from_neighbours(KDTree(points).query(points, 7)[1][:, 1:])
 
 
 def fastest(work: Callable[[], T], repeats: int = 3) -> tuple[float, T]:

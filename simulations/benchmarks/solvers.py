@@ -1,25 +1,22 @@
-"""Rounds and seconds of the GTVMin solvers on 200 clients, beside centralised CG and CVXPY."""
+"""Rounds of the GTVMin solvers: beside centralised CG, on long graphs, and for classifiers."""
 
-from functools import partial
+import argparse
 
-import cvxpy as cp
 import numpy as np
 from scipy import sparse
 
 import fedgtv
-from fedgtv.arrays import Array
 from fedgtv.datasets import rotated_digits
-from simulations.benchmarks.problems import Problem, fastest
+from fedgtv.graphs.matrices import from_pairs
+from simulations.benchmarks.problems import Problem, planar_graph
 from simulations.tables import print_table
 
-ALPHAS = (0.01, 0.1, 1.0, 10.0)
-L2_TOL = 2e-5  # enough for an objective within 1e-4, which the table shows
-REPEATS = 5
+WITHOUT_COARSE = {"name": "cg", "coarse": False}
 
 
-def rounds_by_alpha(problem: Problem) -> None:
-    table = []
-    for alpha in ALPHAS:
+def random_graph() -> None:
+    problem, table = Problem.draw(200, 20), []
+    for alpha in (0.01, 0.1, 1.0, 10.0):
         central, ours = problem.bare_solve(alpha)[1], problem.simulate(alpha).rounds
         others = {
             name: problem.simulate(alpha, solver=name).rounds for name in ("accelerated", "fedrelax", "fedgd")
@@ -30,64 +27,51 @@ def rounds_by_alpha(problem: Problem) -> None:
     print_table(table)
 
 
-def differences(problem: Problem) -> sparse.csr_array:
-    upper = sparse.triu(problem.graph, format="coo")
-    identity = sparse.eye_array(upper.shape[0], format="csr")
-    return identity[upper.row] - identity[upper.col]
-
-
-def with_cvxpy(problem: Problem, alpha: float, penalty: str, solver: str) -> Array:
-    """The whole problem in two vectorised terms, which is CVXPY's fast form."""
-    X, y = problem.stacked
-    W = cp.Variable((len(X), X.shape[2]))
-    loss = cp.sum_squares(sparse.block_diag(X, "csr") @ cp.vec(W, order="C") - y.ravel()) / y.shape[1]
-    gaps = differences(problem) @ W
-    coupling = cp.sum_squares(gaps) if penalty == "squared" else cp.sum(cp.norm(gaps, 2, axis=1))
-    cp.Problem(cp.Minimize(loss + alpha * coupling)).solve(solver)
-    return np.asarray(W.value)
-
-
-def objective(problem: Problem, W: Array, alpha: float, penalty: str) -> float:
-    X, y = problem.stacked
-    lengths = np.linalg.norm(differences(problem) @ W, axis=1)
-    loss = np.square(np.einsum("nmd,nd->nm", X, W) - y).mean(axis=1).sum()
-    return float(loss + alpha * np.sum(lengths**2 if penalty == "squared" else lengths))
-
-
-def against_cvxpy(problem: Problem, alpha: float = 0.1) -> None:
+def long_graphs(side: int = 64) -> None:
+    """Clients have 5 features and 2 rows, and each quarter of the graph has parameters of its own."""
+    n, random = side**2, np.random.default_rng(0)
+    order, (points, planar) = np.arange(n), planar_graph(n)
+    cells = order.reshape(side, side)
+    ends = (np.r_[cells[1:].ravel(), cells[:, 1:].ravel()], np.r_[cells[:-1].ravel(), cells[:, :-1].ravel()])
+    graphs: dict[str, tuple[sparse.csr_array, np.ndarray]] = {
+        "ring": (from_pairs(n, order, (order + 1) % n), 4 * order // n),
+        "grid": (from_pairs(n, *ends), 2 * (order >= n // 2) + (order % side >= side // 2)),
+        "6 nearest in the plane": (planar, 2 * (points[:, 0] > 0.5) + (points[:, 1] > 0.5)),
+    }
     table = []
-    for penalty, tol, solvers in (
-        ("squared", 1e-6, (cp.OSQP, cp.SCS)),
-        ("l2", L2_TOL, (cp.CLARABEL, cp.SCS)),
-    ):
-        seconds, run = fastest(partial(problem.simulate, alpha, penalty=penalty, tol=tol), REPEATS)
-        ours = objective(problem, run.parameters, alpha, penalty)
-        for solver in solvers:
-            theirs, W = fastest(partial(with_cvxpy, problem, alpha, penalty, solver), REPEATS)
-            row = {"penalty": penalty, "rounds": run.rounds, "simulate, s": seconds, "CVXPY's solver": solver}
-            gap = ours / objective(problem, W, alpha, penalty) - 1
+    for name, (graph, quarters) in graphs.items():
+        X = random.normal(size=(n, 2, 5))
+        y = np.einsum("nmd,nd->nm", X, random.normal(size=(4, 5))[quarters]) + 0.1 * random.normal(
+            size=(n, 2)
+        )
+        problem = Problem(fedgtv.FederatedData.from_arrays(list(X), list(y)), graph)
+        for coarse in (True, False):
+            solver = {"name": "cg", "coarse": coarse}
+            runs = {alpha: problem.simulate(alpha, solver=solver) for alpha in 10.0 ** np.arange(-2, 6)}
+            assert all(run.converged for run in runs.values())
+            rounds = {f"{alpha:g}": run.rounds for alpha, run in runs.items()}
+            table.append({"graph": name, "coarse level": "on" if coarse else "off", **rounds})
+    print_table(table)
+
+
+def classifiers() -> None:
+    data, table = rotated_digits(), []
+    for model in ("softmax", "svm"):
+        for name, solver in (("on", "cg"), ("off", WITHOUT_COARSE)):
+            options = {"model": model, "graph": "knn", "solver": solver, "n_clusters": None}
+            runs = {
+                alpha: fedgtv.simulate(data, alpha=alpha, **options) for alpha in (0.001, 0.01, 0.1, 1, 10)
+            }
+            assert all(run.converged for run in runs.values())
             table.append(
-                row | {"CVXPY, s": theirs, "speed-up": theirs / seconds, "our objective above its": gap}
+                {"model": model, "coarse level": name} | {f"{a:g}": run.rounds for a, run in runs.items()}
             )
     print_table(table)
 
 
-def classifier_rounds() -> None:
-    data, table = rotated_digits(), []
-    for model in ("softmax", "svm"):
-        for alpha in (0.01, 1.0):
-            row = {"model": model, "alpha": alpha}
-            for solver in ("cg", "accelerated"):
-                run = fedgtv.simulate(
-                    data, model=model, graph="knn", alpha=alpha, solver=solver, n_clusters=None
-                )
-                row[solver] = run.rounds
-            table.append(row)
-    print_table(table)
-
+PARTS = {"random": random_graph, "long": long_graphs, "classifiers": classifiers}
 
 if __name__ == "__main__":
-    small = Problem.draw(200, 20)
-    rounds_by_alpha(small)
-    against_cvxpy(small)
-    classifier_rounds()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=PARTS)
+    PARTS[parser.parse_args().part]()
