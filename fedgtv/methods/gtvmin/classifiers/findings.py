@@ -33,8 +33,7 @@ def graph_and_weights(clients: Clients, memberships: Array) -> tuple[sparse.csr_
     counts = clients.counts
     keys = np.random.default_rng(clients.schema.seed).integers(2**63, size=len(counts)).astype(np.uint64)
     sure = sure_clients(memberships, counts > 0)
-    sizes = 1.0 if clients.plan.options.weight_by_rows else np.maximum(counts, 1) / counts.mean()
-    weights = sizes * np.where(sure, 1, LISTENING)
+    weights = np.maximum(counts, 1) / counts.mean() * np.where(sure, 1, LISTENING)
     return membership_graph(memberships, sure, keys, DEGREE, LISTENING), weights
 
 
