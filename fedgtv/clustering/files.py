@@ -76,7 +76,7 @@ def read_points(
         names = _numeric_columns(table, [id_column, *(() if groups is None else groups)])
     else:
         names = _columns(table, features)
-    rows = np.column_stack([to_numbers(table[name], options and options.decimal) for name in names])
+    rows = np.column_stack([to_numbers(table[name], options.decimal if options else None) for name in names])
     for name, missing in zip(names, np.isnan(rows).T, strict=True):
         _refuse(table[name], missing, "a number; fill it in, or leave the column out of the features")
     named = f"ids in {id_column!r}" if id_column else "numbered from 1"

@@ -5,7 +5,7 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from simulations.benchmarks.clustering_scale import large_graph, many_clients
-from simulations.benchmarks.clustering_solvers import curves, speed, surrogate_gap
+from simulations.benchmarks.clustering_solvers import curves, speed, surrogate_gap, surrogate_speed
 
 # The large graph is first: on Linux a child process inherits its parent's peak memory.
 PARTS = {
@@ -13,6 +13,7 @@ PARTS = {
     "speed": speed,
     "curves": curves,
     "admm": surrogate_gap,
+    "admm-speed": surrogate_speed,
     "clients": many_clients,
 }
 

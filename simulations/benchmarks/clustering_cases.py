@@ -8,7 +8,8 @@ import pandas as pd
 from sklearn.preprocessing import scale
 
 from fedgtv.clustering.affinity import rbf_affinity
-from fedgtv.clustering.generators import m_sbm, rand_laplace
+from fedgtv.clustering.generators import elliptical_points, m_sbm, rand_laplace
+from fedgtv.clustering.neighbors import neighbor_affinity
 from fedgtv.data.io.edges import read_edges
 
 
@@ -40,6 +41,16 @@ def sbm(n: int, k: int) -> Case:
 def laplace(n: int, k: int) -> Case:
     graph = rand_laplace(n)
     return Case("RandLaplace", graph.weights, graph.groups, k)
+
+
+def kernel(n: int, k: int) -> Case:
+    points = elliptical_points(n, k)
+    return Case("ellipses, RBF", rbf_affinity(scale(points.rows), None).weights, points.groups, k)
+
+
+def neighbors(n: int, k: int) -> Case:
+    points = elliptical_points(n, k)
+    return Case("ellipses, 10 neighbours", neighbor_affinity(points.rows, 10)[0].weights, points.groups, k)
 
 
 def headline_cases(data: Path | None) -> Iterator[Case]:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -16,7 +17,15 @@ from fedgtv.clustering.generators import rand_laplace
 from fedgtv.clustering.groups import encode_groups
 from fedgtv.clustering.problem import FairProblem, Settings, Solution
 from fedgtv.clustering.solvers import admm, arpack
-from simulations.benchmarks.clustering_cases import Case, headline_cases, laplace, real_graph, sbm
+from simulations.benchmarks.clustering_cases import (
+    Case,
+    headline_cases,
+    kernel,
+    laplace,
+    neighbors,
+    real_graph,
+    sbm,
+)
 from simulations.tables import print_table
 
 MATCHED_TOL = 1e-4
@@ -61,18 +70,20 @@ def admm_figures(result: Embedding, exact: Embedding) -> dict[str, Any]:
     }
 
 
+def best_s_fsc(case: Case) -> tuple[float, Embedding, Solver]:
+    """s-FSC with the faster of ARPACK's default subspace, 2k + 1 vectors, and its authors' 4k."""
+    solvers = [partial(s_fsc, per_vector=size) for size in (2, 4)]
+    return min(((*timed(case, solver), solver) for solver in solvers), key=lambda run: run[0])
+
+
 def speed(data: Path | None) -> None:
-    """s-FSC gets the faster of ARPACK's default subspace, 2k + 1 vectors, and its authors' 4k."""
     times: list[dict[str, Any]] = []
     accuracy = []
     for case in headline_cases(data):
         ours, result = timed(case, "auto")
-        runs = {size: timed(case, partial(s_fsc, per_vector=size)) for size in (2, 4)}
-        size = min(runs, key=lambda size: runs[size][0])
-        default, exact = runs[size]
-        matched, loose = timed(case, partial(s_fsc, per_vector=size), MATCHED_TOL)
-        surrogate, approximate = timed(case, "admm")
-        seconds = {"s-FSC": default, "s-FSC, matched": matched, "admm": surrogate}
+        default, exact, theirs = best_s_fsc(case)
+        matched, loose = timed(case, theirs, MATCHED_TOL)
+        seconds = {"s-FSC": default, "s-FSC, matched": matched}
         times.append(
             {"graph": case.name, "n": len(case.groups), "k": case.k, "auto, s": ours}
             | {f"{name}, s": value for name, value in seconds.items()}
@@ -87,40 +98,32 @@ def speed(data: Path | None) -> None:
                 "auto fairness residual": result.fairness_residual,
                 "matched eigen-residual": loose.eigen_residual,
             }
-            | admm_figures(approximate, exact)
         )
     means = {name: geometric_mean(row[name] for row in times) for name in times[0] if "/" in name}
     print_table([*times, {"graph": "geometric mean", **means}])
     print_table(accuracy)
 
 
-def curves(data: Path | None) -> None:
-    """Time against n on the m-SBM at k = 10, then against k at n = 4,000."""
+def surrogate_speed(data: Path | None) -> None:
     rows = []
-    for n, k in [
-        (1000, 10),
-        (2000, 10),
-        (8000, 10),
-        (16_000, 10),
-        (4000, 5),
-        (4000, 10),
-        (4000, 25),
-        (4000, 50),
-    ]:
-        case = sbm(n, k)
-        ours, theirs, surrogate = timed(case, "auto")[0], timed(case, s_fsc)[0], timed(case, "admm")[0]
+    for case in headline_cases(data):
+        (theirs, exact, _), (seconds, result) = best_s_fsc(case), timed(case, "admm")
+        rows.append({"graph": case.name, "admm / s-FSC": seconds / theirs} | admm_figures(result, exact))
+    print_table(rows)
+
+
+def curves(data: Path | None) -> None:
+    """The m-SBM against n and against k, then small graphs of other kinds."""
+    sizes = [(n, 10) for n in (1000, 2000, 4000, 8000, 16_000)] + [(4000, k) for k in (5, 25, 50)]
+    small = (make(1000, k) for make in (sbm, laplace, neighbors, kernel) for k in (2, 5))
+    rows = []
+    for case in chain((sbm(n, k) for n, k in sizes), small):
+        ours, theirs = timed(case, "auto")[0], best_s_fsc(case)[0]
         rows.append(
-            {
-                "n": n,
-                "k": k,
-                "auto, s": ours,
-                "s-FSC, s": theirs,
-                "admm, s": surrogate,
-                "s-FSC / auto": theirs / ours,
-            }
+            {"graph": case.name, "n": len(case.groups), "k": case.k}
+            | {"auto, s": ours, "s-FSC, s": theirs, "s-FSC / auto": theirs / ours}
         )
-    print_table(sorted((row for row in rows if row["k"] == 10), key=lambda row: row["n"]))
-    print_table([row for row in rows if row["n"] == 4000])
+    print_table(rows)
 
 
 def surrogate_gap(data: Path | None) -> None:

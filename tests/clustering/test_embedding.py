@@ -152,3 +152,10 @@ def test_the_same_seed_gives_the_same_embedding(solver):
     graph = m_sbm(200, 2, 2)
     first, second = (fair_embedding(graph.weights, graph.groups, 2, solver) for _ in range(2))
     np.testing.assert_array_equal(first, second)
+
+
+def test_a_long_lanczos_search_with_the_wide_block_agrees_with_the_dense_solve(monkeypatch):
+    monkeypatch.setattr("fedgtv.clustering.solvers.block.lanczos.WIDE_FROM", 0)
+    graph = rand_laplace(1000, 3, density=0.1)
+    H = fair_embedding(graph.weights, graph.groups, 18)
+    assert cost(graph.weights, H) == pytest.approx(optimum(graph.weights, graph.groups, 18), rel=1e-6)

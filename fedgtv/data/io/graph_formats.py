@@ -154,11 +154,8 @@ def _has_names_around(top: pd.Index, left: pd.Index) -> bool:
     counts_across, counts_down = ((np.diff(side[1:]) == 1).all() for side in (across, down))
     if same:
         return bool(counts_across or (np.isnan(across[0]) and not (across[1:] % 1 > 0).any()))
-    return (
-        top[0] == ""
-        and not named_ends(top.tolist(), END_NAMES)
-        and (counts_across or counts_down or np.isnan(across).all())
-    )
+    look_like_names = counts_across or counts_down or np.isnan(across).all()
+    return bool(top[0] == "" and look_like_names and not named_ends(top.tolist(), END_NAMES))
 
 
 def _column_order(nodes: pd.Index, top: pd.Index, name: str) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Block Lanczos in single precision, with partial reorthogonalisation and no restarts."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +14,9 @@ WIDE_FROM = 10**6  # weights: a block twice as wide needs a third fewer products
 PROBES = 8
 STEP_OVERHEAD = 50  # orthogonalising a block takes as long as so many more weights a row
 MAX_VECTORS = 2000
-CUBES_A_WEIGHT = 60  # an eigendecomposition of size s takes as long as a product with s^3 / 60 weights
+LEADING_ONLY_FROM = 5  # times the vectors that are returned
+# An eigendecomposition of size s takes about as long as a product with s^2 (s + 1000) / 150 weights.
+SMALL_EIGH, CUBES_A_WEIGHT = 1000, 150
 MAX_BASIS_BYTES = 2**30
 
 
@@ -83,7 +86,7 @@ def search(
     basis = Basis(products, excluded, lane, most, 0.3 * tol, rng)
     T = np.zeros((most + lane, most + lane), dtype=np.float32)  # the lower triangle of basis M basis'
     block, _ = basis.beyond(rng.random((n, lane), dtype=np.float32) - 0.5)
-    next_check = width
+    next_check, lowest = width, None
     for size in range(lane, most + 1, lane):
         new = slice(size - lane, size)
         basis.append(block)
@@ -93,14 +96,20 @@ def search(
         T[size : size + lane, new] = coupling
         if size < min(next_check, most):
             continue
-        values, rotation = (part[..., ::-1] for part in linalg.eigh(T[:size, :size], driver="evd"))
+        # Only the leading pairs are needed once the low end of the spectrum is known.
+        leading = wanted + 2 * lane if lowest is not None and size > LEADING_ONLY_FROM * width else size
+        values, rotation = _leading_pairs(T[:size, :size], min(size, max(leading, width)))
         residuals = np.linalg.norm(coupling @ rotation[new], axis=0)
+        if lowest is None or len(values) == size:
+            lowest = float(values[-1] - residuals[-1] - 0.01 * (values[width - 1] - values[-1]))
         worst, distinct = residuals[:wanted].max(), _residual_that_excludes_copies(values[:wanted], lane)
         allowed = max(SINGLE_DOWN_TO, min(0.9 * allowed_residual(values[:wanted], tol), distinct))
         if worst <= allowed:
             break
-        price_of_a_check = size**3 / (CUBES_A_WEIGHT * n * (products.weights_per_row + STEP_OVERHEAD))
-        likely = _likely_steps(values, wanted + lane, wanted, worst / allowed)
+        price_of_a_check = (
+            size**2 * (size + SMALL_EIGH) / (CUBES_A_WEIGHT * n * (products.weights_per_row + STEP_OVERHEAD))
+        )
+        likely = _likely_steps(values[wanted - 1 : wanted + lane], lowest, worst / allowed)
         # The guess is too low at first. Where a check costs next to nothing, it is not trusted far.
         steps = min(size / lane, 1.3 * likely + 1, 4 * np.sqrt(price_of_a_check * size / lane))
         next_check = size + lane * int(steps)
@@ -109,14 +118,23 @@ def search(
     if suspect:  # give the filter some of every direction, even those this Krylov space lacks
         vectors += (rng.random(vectors.shape, dtype=np.float32) - 0.5) / np.sqrt(n)
     complete = bool(worst <= allowed) and not suspect
-    margin = residuals[-1] + 0.01 * (values[width - 1] - values[-1])
-    return Guess(vectors, max(-1.0, float(values[-1] - margin)), complete)
+    return Guess(vectors, max(-1.0, lowest or -1.0), complete)
 
 
-def _likely_steps(values: np.ndarray, held: int, wanted: int, reduction: float) -> float:
-    """A guess at the steps that shrink the residuals so much."""
-    beyond = values[min(held, len(values)) - 1]
-    rate = np.arccosh(1 + 2 * float(values[wanted - 1] - beyond + 1e-9) / float(beyond - values[-1] + 1e-9))
+def _leading_pairs(T: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """At least `count` eigenpairs of the matrix with the lower triangle T, the largest first."""
+    if count < len(T):
+        with suppress(linalg.LinAlgError):  # the driver for a subset can fail on repeated eigenvalues
+            values, vectors = linalg.eigh(T, driver="evx", subset_by_index=(len(T) - count, len(T) - 1))
+            if len(values) == count:
+                return values[::-1], vectors[:, ::-1]
+    values, vectors = linalg.eigh(T, driver="evd")
+    return values[::-1], vectors[:, ::-1]
+
+
+def _likely_steps(values: np.ndarray, lowest: float, reduction: float) -> float:
+    """A guess at the steps that shrink the residuals so much. `values` start at the last wanted one."""
+    rate = np.arccosh(1 + 2 * float(values[0] - values[-1] + 1e-9) / max(float(values[-1]) - lowest, 1e-9))
     return np.log(reduction) / rate
 
 
