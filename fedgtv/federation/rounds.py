@@ -100,14 +100,15 @@ class Rounds:
         self.identity = [self.federation.history.position, len(self.relay.routes)]
         self.began = len(self.federation.history)
         self.checkpoint = "final" if self.task.final else "solve"
+        self.saving = False
 
     def run(self) -> Solution:
-        task, checkpoints, stop = self.task, self.federation.history.checkpoints, False
+        task, stop = self.task, False
         if not self._resume():
             self._begin()
             stop = task.after_round()
         while True:
-            if not stop and (checkpoints.due or self._saves_after(self.round)):
+            if not stop and self.saving:
                 self._save()
             order, rounds = self._next_order(), self.earlier_rounds + self.round
             if order is None or stop or rounds >= task.max_rounds:
@@ -206,7 +207,8 @@ class Rounds:
 
     def _round_trip(self, request: Callable[[int, Array], Request], corrections: int) -> None:
         task, relay = self.task, self.relay
-        if self._saves_after(self.round + 1):  # request the state with the last round, to save a round trip
+        self.saving = self.federation.history.checkpoints.due or self._saves_after(self.round + 1)
+        if self.saving:  # request the state with this round, to save a round trip
             self.federation.prefetch(Snapshot())
         task.models.note_change(task.scope)
         replies = relay.ask(

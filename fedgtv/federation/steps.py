@@ -115,7 +115,7 @@ class Snapshot(Request, name="snapshot"):
 
 
 @dataclass(frozen=True)
-class Restore(Request, name="restore"):
+class Restore(Request, name="restore solve"):
     problem: Payload
     state: dict[str, Array]
 

@@ -24,6 +24,7 @@ SLOW = 40  # iterations of one pass after which the coarse level is added anyway
 VERY_STIFF = 1e6  # from here on the coupling is computed edge by edge, which loses no digits
 LOOSEST_FORCING = 0.2  # far from the solution, a Newton system is solved to this share of its residual
 SHORTEST_STEP = 2.0**-30
+SOUND = 0.1  # the relative error of an inner product at which a pass starts afresh
 MOST_STALLS = 2  # passes in a row that bring the solution no nearer
 
 
@@ -202,13 +203,16 @@ def _after_check(progress: Progress, may_refine: bool) -> Scalars | None:
     memory.update(
         ceiling=ceiling, floor=max(floor, 1e-26 * rz), forced=0 if progress.quadratic else forcing**2 * rz
     )
+    memory["next rz"] = rz
     return {"iterate": True} | ({} if correction is None else {"correction": PerPatch(correction)})
 
 
 def _after_iteration(progress: Progress, may_refine: bool) -> Scalars:
     sums, memory, coarse = progress.sums, progress.memory, progress.coarse
     scale, order, rz = Scale.of(progress.tol, memory["baseline"]), {}, sums["rz"]
-    if min(rz, sums["pAp"]) <= 0:  # rounding has used up this Krylov space
+    # In exact arithmetic z'Ap is p'Ap, and rz is as predicted. Otherwise rounding has used up this pass.
+    sound = abs(rz - memory["next rz"]) < SOUND * rz and abs(sums["zAp"] - sums["pAp"]) < SOUND * sums["pAp"]
+    if min(rz, sums["pAp"]) <= 0 or (memory["lengths"] and not sound):
         return _end_of_pass(progress, order, final=True)
     qAp = sums["qAp"]
     if coarse.refined:
@@ -217,6 +221,7 @@ def _after_iteration(progress: Progress, may_refine: bool) -> Scalars:
     length = rz / sums["pAp"]
     next_rz = max(rz - 2 * length * sums["zAp"] + length**2 * qAp, 0.0)
     memory["lengths"].append(length)
+    memory["next rz"] = next_rz
     memory["predicted"] -= length * rz / 2
     objective = max(abs(memory["predicted"]), 1e-14 * abs(memory["objective"]))
 
