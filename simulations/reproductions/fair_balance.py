@@ -5,6 +5,9 @@ from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from scipy import sparse
+
 from fedgtv.clustering import FairSpectralClustering, metrics
 from simulations.benchmarks.clustering_cases import Case, real_graph
 from simulations.tables import print_table
@@ -26,6 +29,11 @@ def figures(case: Case, **options: Any) -> dict[str, Any]:
     }
 
 
+def with_isolated_nodes(case: Case, count: int) -> Case:
+    weights = sparse.block_diag([case.weights, sparse.csr_array((count, count))])
+    return case._replace(weights=weights, groups=np.append(case.groups, case.groups[:count]))
+
+
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
@@ -42,6 +50,8 @@ def main() -> None:
     runs = [(lastfm, 0), (lastfm, 0.2), (lastfm, 0.5), (lastfm._replace(k=10), 0)]
     runs += [(real_graph(data, name, 5), 0) for name in ("german", "facebooknet", "credit")]
     print_table([{"graph": c.name, "k": c.k, "slack": slack} | figures(c, slack=slack) for c, slack in runs])
+    strays = with_isolated_nodes(real_graph(data, "german", 5), 5)
+    print_table([{"min_size": size or "none"} | figures(strays, min_size=size) for size in (None, 50)])
 
 
 if __name__ == "__main__":

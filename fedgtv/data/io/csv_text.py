@@ -36,7 +36,9 @@ def read_csv(path: str | PathLike[str] | IO[str]) -> pd.DataFrame:
 
 def unescape(cells: pd.Series) -> pd.Series:
     """Remove the apostrophes that `write_csv` adds, and no others."""
-    return cells.str.replace(f"^'({_RISKY})", r"\1", regex=True)
+    if not cells.str.startswith("'").any():
+        return cells
+    return cells.mask(cells.str.match(f"'(?:{_RISKY})"), cells.str.removeprefix("'"))
 
 
 def _escape(cells: pd.Series) -> pd.Series:
