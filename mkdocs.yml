@@ -48,6 +48,10 @@ plugins:
 
 nav:
   - Overview: index.md
+  - Tutorials:
+      - tutorials/table.md
+      - tutorials/method.md
+      - tutorials/recovery.md
   - Data:
       - data.md
       - graph-files.md
