@@ -4,6 +4,7 @@ import networkx as nx
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import sparse
 from sklearn.linear_model import Ridge
 
 import fedgtv
@@ -110,6 +111,47 @@ def test_rows_reach_the_coordinator_only_through_the_noisy_means(monkeypatch, se
     first = transcript(table(0))
     assert len(first[0]) > 50
     assert transcript(other) == first
+
+
+def arrays(seed, kind):
+    """Data sets of one kind share their sizes, and differ in scale, sparsity and class shares."""
+    random = np.random.default_rng(seed)
+    X = random.normal(seed, 1 + 50 * seed, (6, 12, 3)) * (random.random((6, 12, 3)) > 0.6 * seed)
+    y = (
+        random.normal(size=(6, 12)) * (1 + seed)
+        if kind == "linear"
+        else random.integers(3 - seed, size=(6, 12))
+    )
+    Xs = list(map(sparse.csr_array, X)) if kind == "sparse" else X
+    return fedgtv.FederatedData.from_arrays(Xs, y, groups=[0, 1] * 3).hold_out(0.25)
+
+
+@pytest.mark.parametrize("kind", ["table", "linear", "softmax", "sparse", "mlp"])
+def test_nothing_stored_depends_on_the_rows_but_through_the_noisy_means(
+    monkeypatch, seed_noise, tmp_path, kind
+):
+    add_noise = private_operations.add_noise
+    monkeypatch.setattr(private_operations, "add_noise", lambda means, *rest: add_noise(0 * means, *rest))
+    if kind != "table":  # drawing takes most of the time
+        monkeypatch.setattr("fedgtv.report.run_report", lambda results: "")
+    declared = {"table": DECLARED, "linear": {}}.get(kind, {"classes": [0, 1, 2]})
+    options = PRIVATE | {"privacy": {"epsilon": 3, "steps": 2} | declared, "n_clusters": 2, "tol": 0.1}
+
+    def stored(seed):
+        seed_noise()
+        data = from_table(table(seed)) if kind == "table" else arrays(seed, kind)
+        fedgtv.simulate(data, model=kind if kind == "mlp" else "auto", out=tmp_path / str(seed), **options)
+        return {path.name: content(path) for path in (tmp_path / str(seed)).rglob("*") if path.is_file()}
+
+    def content(path):
+        if path.suffix != ".npz":
+            return path.read_bytes()
+        with np.load(path) as archive:  # the archive itself holds the time of writing
+            return {name: array.tobytes() for name, array in archive.items()}
+
+    first = stored(0)
+    assert {"summary.json", "parameters.npz", "report.html"} <= first.keys()
+    assert stored(1) == first
 
 
 def test_a_node_needs_only_its_saved_state_between_messages(monkeypatch, seed_noise):
@@ -223,6 +265,11 @@ def test_a_client_without_rows_on_a_node_of_its_own_follows_its_neighbours():
             "cannot cover a model that is coupled through predictions",
         ),
         ({"model": {"name": "mlp", "optimizer": "adam"}}, "cannot cover the model's optimizer"),
+        ({"model": {"name": "mlp", "local_epochs": 2}}, "cannot cover the model's local_epochs"),
+        ({"model": {"name": "softmax", "class_shares": True}}, "cannot cover the model's class_shares"),
+        ({"metrics": ["mae"]}, "cannot cover metrics, curves"),
+        ({"evaluate_every": 1}, "cannot cover metrics, curves"),
+        ({"method": "fedavg"}, "cannot (cover the method|run under privacy)"),
         ({"model": "logistic"}, "list them in its `classes`"),
         ({"resume": True}, "cannot cover resume"),
         ({"privacy": True}, "table of settings"),

@@ -11,7 +11,10 @@ from fedgtv.models.neural import Neural
 
 # Only these are means of one function of each row.
 REPRESENTATIONS = (Gradient, KernelMean)
-LOCAL_TRAINING = ("optimizer", "learning_rate", "decay_rounds", "batch_size", "local_steps", "personal")
+LOCAL_TRAINING = (
+    *("optimizer", "learning_rate", "decay_rounds", "batch_size"),
+    *("local_steps", "local_epochs", "personal"),
+)
 
 
 def uncovered(what: str, remedy: str) -> InputError:
@@ -34,6 +37,8 @@ def check_representation(representation: Representation) -> None:
 def check_model(model: Model) -> None:
     if model.needs_moments:
         raise uncovered("a model that is coupled through predictions", "use one with a gradient")
+    if getattr(model, "class_shares", None):
+        raise uncovered("the model's class_shares, which count a client's labels", "leave it out")
     for setting in fields(Neural) if isinstance(model, Neural) else ():
         if (
             setting.name in LOCAL_TRAINING
