@@ -6,6 +6,7 @@ The folder holds hsb82/data.csv: the data set Hsb82 of R's mlmRev, with its colu
 """
 
 import argparse
+import signal
 import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -58,6 +59,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
     table = parser.parse_args().data / "hsb82" / "data.csv"
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the SuperNodes end too
     with TemporaryDirectory() as name:
         folder, scenario = Path(name), Path(name) / "scenario.toml"
         files = split(table, folder / "tables")

@@ -19,10 +19,10 @@ from fedgtv.config.options import Options, Plan
 from fedgtv.config.scenario import Scenario
 from fedgtv.federation.apps import Config, make_server_app
 from fedgtv.federation.checkpoints import Checkpoints
-from fedgtv.federation.clients import Trainer
 from fedgtv.federation.coordinator import Federation
 from fedgtv.federation.discovery import discover
-from fedgtv.federation.history import Ledger
+from fedgtv.federation.history import History
+from fedgtv.federation.setup import set_up
 from fedgtv.methods.gtvmin.proposals import first_graph
 from server.launch import REPOSITORY
 from server.loopback import loopback, ray_flags
@@ -38,16 +38,16 @@ OPTIONS = {"graph": {"name": "planted", "degree": 10}, "solver": "fedgd", "alpha
 
 def time_rounds(federation: Federation, plan: Plan) -> float:
     """The median seconds of a round. The first, which also sets the nodes up, does not count."""
-    trainer, ends = Trainer.set_up(federation, plan), []
-    graph = first_graph(trainer)
-    federation.ledger.watcher = lambda *progress: ends.append(time.perf_counter())
-    trainer.solve(graph, plan.options.alpha, tol=0, max_rounds=plan.options.max_rounds)
-    return float(np.median(np.diff(ends[:-1])))  # the last entry is the collection of the parameters
+    clients, ends = set_up(federation, plan), []
+    graph = first_graph(clients)
+    federation.history.watcher = lambda *progress: ends.append(time.perf_counter())
+    clients.solve(clients.new_models(), graph, plan.options.alpha, tol=0, max_rounds=plan.options.max_rounds)
+    return float(np.median(np.diff(ends)))
 
 
 def _serve_fedgtv(grid: Any, config: Config) -> None:
     plan = Plan(Options.of(Scenario.read(config["scenario"]).options))
-    federation = Federation(grid, Ledger(Checkpoints()), plan.options.timeout)
+    federation = Federation(grid, History(Checkpoints()), plan.options.timeout)
     discover(federation, config["nodes"])
     Path(config["out"]).write_text(json.dumps(time_rounds(federation, plan)))
 

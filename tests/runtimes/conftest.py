@@ -29,10 +29,15 @@ def no_report(monkeypatch):
 def app(tmp_path, monkeypatch):
     """A folder as `fedgtv new` writes it."""
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    sys.modules.pop("model", None)
+    forget_the_apps_modules()
     new(tmp_path / "my_app")
     yield tmp_path / "my_app"
-    sys.modules.pop("model", None)
+    forget_the_apps_modules()
+
+
+def forget_the_apps_modules():
+    for name in ("model", "scaffold", "large"):
+        sys.modules.pop(name, None)
 
 
 @pytest.fixture

@@ -80,12 +80,17 @@ def test_more_nodes_than_clients(write_scenario, app, assert_as_in_process):
     assert_as_in_process(app / "out", scenario)
 
 
-def test_set_up_and_collection_cost_no_round_trips_of_their_own(write_scenario):
-    options = {"model": "linear", "graph": "planted", "n_clusters": "none", "max_rounds": 3}
+def test_set_up_checkpoint_and_scores_cost_no_round_trips_of_their_own(write_scenario):
+    options = {
+        "model": "linear",
+        "graph": "planted",
+        "n_clusters": "none",
+        "max_rounds": 3,
+        "solver": "fedgd",
+    }
     with pytest.warns(fedgtv.FedGTVWarning, match="did not converge"):
         asked = flwr_run(write_scenario(**options), shares(2))[1]
-    assert asked[:4] == ["describe", "begin", "step", "step"]
-    assert not {"summarise", "set_up", "snapshot", "end"} & set(asked)
+    assert asked == ["describe", "begin", "step", "step", "fetch"]
 
 
 def test_a_nodes_state_does_not_grow_with_its_rows(write_scenario, app):

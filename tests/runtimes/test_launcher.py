@@ -1,7 +1,8 @@
-"""A SuperLink and SuperNodes on loopback. A round trip takes seconds here, so the scenarios make very few."""
+"""The launcher, and TLS. Each of these needs a SuperLink of its own, so the scenarios make very few trips."""
 
 import signal
 import subprocess
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -11,7 +12,6 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 import fedgtv
 from server.loopback import CONNECTION, loopback
 
-pytestmark = pytest.mark.xdist_group("supernodes")
 FEW_ROUNDS = {"model": "linear", "max_rounds": 2, "n_clusters": "none"}
 CERTIFICATES = """
 openssl req -x509 -newkey rsa:2048 -nodes -days 365 -subj /CN=authority -keyout ca.key -out ca.crt
@@ -20,13 +20,12 @@ openssl req -x509 -newkey rsa:2048 -nodes -days 365 -subj /CN=superlink -keyout 
 """
 
 
+@pytest.mark.runtimes
 @pytest.mark.filterwarnings("ignore:GTVMin did not converge")
 def test_three_supernodes_with_their_own_tables_give_the_in_process_result(
     launch, write_scenario, sites, site_columns, tmp_path, assert_as_in_process
 ):
-    scenario = write_scenario(
-        **FEW_ROUNDS | {"max_rounds": 3}, graph={"name": "knn", "k": 2}, data=site_columns
-    )
+    scenario = write_scenario(**FEW_ROUNDS, graph={"name": "knn", "k": 2}, data=site_columns)
     outcome = launch(scenario, "--out", tmp_path / "out", *(f"--data={file}" for file in sites))
     assert outcome.status == 0, outcome.errors
     assert {"flower-superlink", "flower-supernode", "flwr-clientapp"} <= outcome.names
@@ -34,6 +33,7 @@ def test_three_supernodes_with_their_own_tables_give_the_in_process_result(
     assert run.summary["nodes"] == 3
 
 
+@pytest.mark.runtimes
 def test_over_tls_a_stranger_is_turned_away_and_a_killed_supernode_is_named(app, write_scenario, tmp_path):
     subprocess.run(["sh", "-ec", CERTIFICATES], cwd=tmp_path, check=True, capture_output=True)
     authority = tmp_path / "ca.crt"
@@ -70,6 +70,7 @@ def test_over_tls_a_stranger_is_turned_away_and_a_killed_supernode_is_named(app,
     assert np.abs(run.parameters[[0, 1, 2, 6, 7, 8]]).max(axis=1).min() > 0.1
 
 
+@pytest.mark.runtimes
 def test_a_failed_run_exits_with_one_and_says_why(launch, write_scenario, sites, site_columns, tmp_path):
     scenario = write_scenario(**FEW_ROUNDS, data=site_columns | {"target": "marks"})
     outcome = launch(scenario, "--out", tmp_path / "out", "--data", sites[0])
@@ -77,6 +78,21 @@ def test_a_failed_run_exits_with_one_and_says_why(launch, write_scenario, sites,
     assert "unknown column 'marks'" in outcome.errors.splitlines()[-1]
 
 
+@pytest.mark.runtimes
+@pytest.mark.skipif(find_spec("ray") is None, reason="needs flwr[simulation]")
+def test_the_ray_engine_learns_a_graph_for_estimators_and_leaves_nothing_behind(
+    launch, write_scenario, tmp_path, assert_as_in_process
+):
+    data = {"name": "clustered_regression", "n_clients": 12, "n_clusters": 2, "n_features": 2, "n_groups": 2}
+    graph = {"name": "learned", "passes": 1, "cut": False}
+    scenario = write_scenario(model="model:trees", graph=graph, max_rounds=2, n_clusters=2, data=data)
+    outcome = launch(scenario, "--ray", "--nodes", 2, "--out", tmp_path / "out")
+    assert outcome.status == 0, outcome.errors
+    assert "raylet" in outcome.names
+    assert "rewiring" in set(assert_as_in_process(tmp_path / "out", scenario).history.phase)
+
+
+@pytest.mark.runtimes
 def test_an_interrupted_launcher_stops_all_that_it_started(launch, app, tmp_path):
     def interrupt(launcher, names):
         if "flower-supernode" in names:
