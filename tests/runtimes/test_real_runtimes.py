@@ -109,7 +109,7 @@ def test_a_users_method_with_its_own_operation(run_there, app, assert_as_in_proc
 def test_privacy(run_there, write_scenario, app):
     """The noise is fresh in every run, so it is made small: about 1e-5 on a parameter."""
     data = {"name": "clustered_regression", "n_clients": 6, "n_clusters": 2, "n_features": 2, "n_rows": 1000}
-    options = ONE_NEIGHBOUR | {"model": "linear", "solver": "fedrelax", "max_rounds": 1, "data": data}
+    options = ONE_NEIGHBOUR | {"model": "linear", "solver": "fedrelax", "data": data}
     run_there(scenario := write_scenario(**options, privacy={"epsilon": 1e4, "steps": 1}))
     found, expected = fedgtv.load_run(app / "out"), run_scenario(Scenario.read(scenario))
     assert found.summary["privacy"] == expected.summary["privacy"]
