@@ -42,11 +42,18 @@ def find_clusters(clients: Clients, fit: Fit, parameters: Array) -> Clusters:
     if count == "auto" and own_count and (own_count == 1 or groups is None):
         count = own_count  # groups can split a cluster into several plain ones, which a method counts apart
     embedding = parameters if options.embedding == "parameters" else clients.represent()
-    found = cluster_clients(embedding, groups, count, estimator=plan.clustering, seed=clients.schema.seed)
-    if own is not None and own_count == found.n_clusters and not plan.clustering and embedding is parameters:
-        found = replace(found, plain_labels=own, labels=own if groups is None else found.labels)
+    as_asked = own is not None and not plan.clustering and embedding is parameters
+    settled = as_asked and count == own_count and groups is None  # then only the coordinates are needed
+    found = cluster_clients(
+        embedding, groups, 1 if settled else count, estimator=plan.clustering, seed=clients.schema.seed
+    )
+    if own is not None and own_count and (settled or (as_asked and own_count == found.n_clusters)):
+        labels = own if groups is None else found.labels
+        found = replace(found, plain_labels=own, labels=labels, n_clusters=own_count)
     if plan.n_clusters == "auto":
         reason = "from the eigengap" if count == "auto" else "as many as the method told apart"
+        if found.n_clusters == 1 and fit.summary.get("structure") == "continuum":
+            reason = "since the clients differ by degrees; give n_clusters to divide them all the same"
         notes.append(f"Chose {found.n_clusters} cluster{'s' * (found.n_clusters > 1)}, {reason}.")
     centres, fair = _with_models(clients, fit.models, parameters, found.labels)
     record: dict[str, Any] = {

@@ -12,7 +12,7 @@ from simulations.tables import print_table
 
 NOISE = 0.1
 # Clients, clusters and rows a client.
-SETTINGS = [(200, 4, 2), (2000, 4, 1), (1000, 30, 5), (1000, 40, 5), (1000, 60, 7), (1000, 100, 10)]
+SETTINGS = [(200, 4, 2), (2000, 4, 1), (600, 30, 5), (1000, 40, 5), (1000, 100, 10)]
 
 
 def limit(data: fedgtv.FederatedData) -> float:
@@ -35,8 +35,12 @@ def measure(n_clients: int, n_clusters: int, n_rows: int, seed: int) -> tuple[fl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=10)
-    seeds, table = parser.parse_args().seeds, []
-    for setting in SETTINGS:
+    parser.add_argument(
+        "--setting", type=int, nargs=3, action="append", metavar=("CLIENTS", "CLUSTERS", "ROWS")
+    )
+    arguments = parser.parse_args()
+    seeds, table = arguments.seeds, []
+    for setting in arguments.setting or SETTINGS:
         error, least, right, rounds = np.transpose([measure(*setting, seed) for seed in range(seeds)])
         line = dict(zip(("clients", "clusters", "rows"), setting, strict=True))
         means = {"mean error": error.mean(), "mean limit": least.mean(), "ratio": error.mean() / least.mean()}

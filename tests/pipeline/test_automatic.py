@@ -48,6 +48,7 @@ def test_the_units_of_the_features_do_not_matter(scale):
     assert_allclose(fedgtv.simulate(scaled, model=model).parameters * scale, expected, atol=5e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("penalty", ["l2", "l1"])
 def test_learning_works_with_the_other_penalties(penalty):
     data = clustered_regression(60, 3, 5, 6)

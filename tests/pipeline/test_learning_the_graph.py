@@ -147,6 +147,7 @@ def test_the_local_baseline_is_tuned_where_rows_equal_features():
     assert run.summary["methods"]["local"]["score"] < 0.25
 
 
+@pytest.mark.slow
 def test_a_networks_candidate_graphs_get_equal_training():
     pytest.importorskip("torch")
     data = clustered_regression(8, 2, 3, 20)
