@@ -22,7 +22,7 @@ def make_module() -> nn.Module:
     )
 
 
-model = Torch(make_module, loss="cross_entropy", learning_rate=0.1)
+model = Torch(make_module, loss="cross_entropy", learning_rate=0.1, local_steps=5)
 
 
 def main(n_clients: int = 40, rounds: int = 40) -> Run:

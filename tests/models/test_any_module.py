@@ -101,7 +101,18 @@ class Counting(nn.Linear):
         return super().forward(X + self.table[0, :4])
 
 
+class Convolutional(nn.Module):
+    def __init__(self, flatten):
+        super().__init__()
+        self.first, self.head, self.flatten = nn.Conv2d(1, 2, 2, padding=1), nn.Linear(18, 3), flatten
+
+    def forward(self, X):
+        return self.head(self.flatten(self.first(X.view(-1, 1, 2, 2))))
+
+
 MODULES = {
+    "convolution": (lambda: Convolutional(nn.Flatten()), VECTORS),
+    "convolution and view": (lambda: Convolutional(lambda maps: maps.view(-1, 18)), VECTORS),
     "padding": (embedded(padding_idx=1), TOKENS),
     "sparse": (embedded(sparse=True), TOKENS),
     "by frequency": (embedded(scale_grad_by_freq=True), TOKENS),
@@ -120,10 +131,14 @@ MODULES = {
 }
 
 
+@pytest.mark.parametrize("vectorize", [None, False])
 @pytest.mark.parametrize("name", MODULES)
-def test_a_module_trains_as_in_a_plain_loop(name):
+def test_a_module_trains_as_in_a_plain_loop(name, vectorize):
     make, rows = MODULES[name]
-    found, expected = trained_module(make, rows).state_dict(), plain_loop(make, rows).state_dict()
+    found, expected = (
+        trained_module(make, rows, vectorize=vectorize).state_dict(),
+        plain_loop(make, rows).state_dict(),
+    )
     torch.testing.assert_close(found, expected)
 
 

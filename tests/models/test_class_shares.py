@@ -3,8 +3,9 @@ import pytest
 from scipy.special import log_softmax
 from sklearn.dummy import DummyClassifier
 
+import fedgtv
 from fedgtv.data import Rows
-from fedgtv.models import MLP, Sklearn, class_shares
+from fedgtv.models import MLP, Logistic, Sklearn, class_shares
 from fedgtv.models.base import Schema, Shard
 
 
@@ -65,3 +66,16 @@ def test_estimators_compare_probabilities_without_their_shares_and_predict_with_
     W = losses.proximal(W[::-1] * (1 + 1e-6), np.full(2, 100.0), W, 2)
     assert losses.value(W) == pytest.approx([2 * 0.9 * 0.1, 2 * 0.2 * 0.8], abs=1e-5)
     assert losses.candidate_losses(W, np.array([[1], [0]]))[:, 0] == pytest.approx(losses.value(W), abs=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:GTVMin did not converge")
+@pytest.mark.parametrize("kind", [Logistic, MLP])
+def test_a_loaded_run_and_a_newcomer_predict_with_their_own_shares(kind, tmp_path):
+    """The features say nothing and the weights are fused, so only the shares can tell the clients apart."""
+    X, mostly = np.zeros((10, 1)), np.arange(10) < 9
+    data = fedgtv.FederatedData.from_arrays([X, X], [mostly, ~mostly])
+    options = {"graph": 1 - np.eye(2), "alpha": 1e6, "max_rounds": 3, "n_clusters": None}
+    fedgtv.simulate(data, model=kind(class_shares=True), **options).save(tmp_path)
+    run = fedgtv.load_run(tmp_path)
+    assert [run.predict(client, X[:1])[0] for client in (0, 1)] == [True, False]
+    assert [run.join(X, y).predict(X[:1])[0] for y in (mostly, ~mostly)] == [True, False]

@@ -50,13 +50,16 @@ def losses_of(model, rows, n_classes=0):
 )
 def test_a_linear_module_reaches_the_built_in_solution(options):
     expected = train(DATA, Linear(intercept=False), tol=1e-9, **options).parameters
-    assert train(DATA, Torch(linear, "mse"), **options).parameters == pytest.approx(expected, abs=2e-4)
+    found = train(DATA, Torch(linear, "mse", local_steps=5), **options).parameters
+    assert found == pytest.approx(expected, abs=2e-4)
 
 
 def test_a_bias_comes_last_and_clients_can_be_weighted_by_rows():
     data = clustered_regression(8, 2, 3, 12, size_skew=0.3)
     expected = train(data, Linear(), weight_by_rows=True).parameters
-    run = train(data, Torch(lambda: nn.Linear(3, 1), nn.MSELoss()), weight_by_rows=True, tol=1e-4)
+    run = train(
+        data, Torch(lambda: nn.Linear(3, 1), nn.MSELoss(), local_steps=5), weight_by_rows=True, tol=1e-4
+    )
     assert run.converged
     assert run.parameters == pytest.approx(expected, abs=2e-3)
 
@@ -87,7 +90,9 @@ def test_mini_batches_with_decay_approach_the_solution():
     expected = train(DATA, Linear(intercept=False)).parameters
     errors = [
         np.abs(
-            train(DATA, Torch(linear, "mse", batch_size=3, decay_rounds=decay), max_rounds=100).parameters
+            train(
+                DATA, Torch(linear, "mse", batch_size=3, local_steps=5, decay_rounds=decay), max_rounds=100
+            ).parameters
             - expected
         ).max()
         for decay in (None, 5)
@@ -261,7 +266,7 @@ def test_the_coordinator_finds_the_clusters_of_networks():
     data = rotated_digits(12, 2, 40, n_groups=0)
     run = fedgtv.simulate(
         data,
-        model=MLP(hidden=[16]),
+        model=MLP(hidden=[16], local_steps=5),
         graph={"name": "knn", "k": 3},
         alpha=1,
         max_rounds=30,

@@ -15,9 +15,16 @@ from fedgtv.models.pytorch.network import Network
 
 def take(network: Network, rows: Rows, chosen: Array, draw: tuple[int, ...] = ()) -> list[Tensor]:
     """The features and targets of the `chosen` rows, which may have a leading axis of clients."""
-    X = rows.X[chosen.ravel()]
-    X = X.read(*draw) if isinstance(X, LazyFeatures) else X
-    return [network.inputs(X).unflatten(0, chosen.shape), network.targets(rows.y[chosen])]
+    if isinstance(rows.X, np.ndarray):
+        features = network.inputs(
+            rows.X.take(chosen, axis=0) if rows.X.flags.c_contiguous else rows.X[chosen]
+        )
+    else:
+        X = rows.X[chosen.ravel()]
+        features = network.inputs(X.read(*draw) if isinstance(X, LazyFeatures) else X).unflatten(
+            0, chosen.shape
+        )
+    return [features, network.targets(rows.y[chosen])]
 
 
 def parts(network: Network, rows: Rows, clients: Clients) -> Iterator[tuple[float, Array]]:
@@ -75,7 +82,7 @@ class Batches:
         if not self.epochs:
             order = starts + self._order(clients, 0)
             ranks = np.arange(self.steps[clients[0]] * size) % counts
-            yield from np.split(np.take_along_axis(order, ranks, axis=1), self.steps[clients[0]], axis=1)
+            yield from np.take_along_axis(order, ranks, axis=1).reshape(len(clients), -1, size).swapaxes(0, 1)
 
     def _order(self, clients: Array, epoch: int) -> Array:
         """(clients, most rows): each client's ranks shuffled, and then those that it lacks."""

@@ -78,6 +78,7 @@ class TorchLearner(Learner):
         with network.seeded():
             self._loaded(w, private, None)
             module = modules.copy_of(network.module)
+        modules.lay_out_kernels(module, torch.contiguous_format)
         if not exported:
             return module
         offsets = network.objective.output_offsets(class_shares.from_bytes(exported))

@@ -47,6 +47,21 @@ def copy_of(module: nn.Module, shared: Collection[str] = ()) -> nn.Module:
     return copied
 
 
+def frozen_parameters(module: nn.Module) -> Tensors:
+    return {name: tensor for name, tensor in module.named_parameters() if not tensor.requires_grad}
+
+
+def kernels(module: nn.Module) -> list[Tensor]:
+    """The trained weights of two-dimensional convolutions."""
+    layers = [layer for layer in module.modules() if isinstance(layer, nn.Conv2d)]
+    return [p for layer in layers for p in layer.parameters(recurse=False) if p.requires_grad and p.ndim == 4]
+
+
+def lay_out_kernels(module: nn.Module, memory_format: torch.memory_format) -> None:
+    for tensor in kernels(module):
+        tensor.data = torch.empty_like(tensor, memory_format=memory_format).copy_(tensor.detach())
+
+
 def named(option: str, wanted: str | Sequence[str], module: nn.Module, every_name: bool = True) -> set[str]:
     """The tensors that have one of the names, or lie in a layer that has. Each comes under its first name.
 

@@ -20,7 +20,13 @@ from fedgtv.models.pytorch.layout import Layout, Tensors
 from fedgtv.models.pytorch.objective import Objective
 from fedgtv.models.pytorch.optimizers import Recipe
 from fedgtv.models.pytorch.private import Private
-from fedgtv.models.pytorch.trial import TRIAL_ROWS, Trial, changed_by_training, try_module
+from fedgtv.models.pytorch.trial import (
+    TRIAL_ROWS,
+    Trial,
+    changed_by_training,
+    takes_channels_last,
+    try_module,
+)
 from fedgtv.models.training import Training
 
 BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
@@ -60,10 +66,10 @@ class Network:
             self.recipe = None if plain else Recipe(settings.optimizer, settings.learning_rate, trained)
         buffers = dict(module.named_buffers())
         own = personal & buffers.keys() | self._changed_by_training(module)
-        self._frozen_sums = modules.checksums(_frozen(module))
+        self._frozen_sums = modules.checksums(modules.frozen_parameters(module))
         # The coordinator never runs the module, so it should not hold large frozen weights.
         if not self._frozen_sums:
-            self.module = module
+            self.module = self._laid_out(module)
         del module
         if constants := modules.checksums({name: buffers[name] for name in buffers.keys() - own}):
             # A buffer that comes out differently each time must travel, so that all nodes agree on it.
@@ -75,12 +81,14 @@ class Network:
     @cached_property
     def module(self) -> nn.Module:
         module = self._build()[0]
-        if names := modules.differing(self._frozen_sums, modules.checksums(_frozen(module))):
+        if names := modules.differing(
+            self._frozen_sums, modules.checksums(modules.frozen_parameters(module))
+        ):
             raise InputError(
                 f"make_module gives other values of {some(sorted(names))} each time, but frozen weights are "
                 "never sent; load them from a file, or draw them with PyTorch's own generator"
             )
-        return module
+        return self._laid_out(module)
 
     @cached_property
     def trained(self) -> Tensors:
@@ -96,13 +104,11 @@ class Network:
         return any(isinstance(layer, nn.RNNBase | torch.jit.ScriptModule) for layer in self.layers)
 
     def inputs(self, X: Any) -> Tensor:
-        X = X.toarray() if sparse.issparse(X) else X
-        return torch.from_numpy(np.require(X, requirements=["C", "W", "E"])).to(
-            self.device, self.trial.input_dtype
-        )
+        X = np.ascontiguousarray(X.toarray() if sparse.issparse(X) else X)
+        return torch.from_numpy(X if X.flags.writeable else X.copy()).to(self.device, self.trial.input_dtype)
 
     def targets(self, y: Array) -> Tensor:
-        return torch.tensor(y).to(self.device, self.dtype if self.objective.single else torch.int64)
+        return torch.from_numpy(y).to(self.device, self.dtype if self.objective.single else torch.int64)
 
     def numbers(self, values: Array) -> Tensor:
         return torch.tensor(values).to(self.device, self.dtype)
@@ -142,7 +148,8 @@ class Network:
         with self.seeded():
             made = modules.make(self.make_module)
             frozen = (
-                modules.named("frozen", self.settings.frozen, made, self._every_name) | _frozen(made).keys()
+                modules.named("frozen", self.settings.frozen, made, self._every_name)
+                | modules.frozen_parameters(made).keys()
             )
             module = modules.copy_of(made, frozen).to(self.device)
             module.eval()
@@ -152,12 +159,18 @@ class Network:
         if not list(module.buffers()):
             return set()
         with self.seeded():
-            X = torch.rand(TRIAL_ROWS, *self.schema.feature_shape).to(self.device, self.trial.input_dtype)
-            return changed_by_training(module, X)
+            return changed_by_training(module, self._random_rows())
 
+    def _laid_out(self, module: nn.Module) -> nn.Module:
+        """A CPU convolves and pools faster with channels last. A user's own optimiser may not expect that."""
+        if self.device.type == "cpu" and isinstance(self.settings.optimizer, str) and modules.kernels(module):
+            with self.seeded():
+                if takes_channels_last(module, self._random_rows()):
+                    modules.lay_out_kernels(module, torch.channels_last)
+        return module
 
-def _frozen(module: nn.Module) -> Tensors:
-    return {name: tensor for name, tensor in module.named_parameters() if not tensor.requires_grad}
+    def _random_rows(self) -> Tensor:
+        return torch.rand(TRIAL_ROWS, *self.schema.feature_shape).to(self.device, self.trial.input_dtype)
 
 
 def _precision(module: nn.Module) -> torch.dtype:

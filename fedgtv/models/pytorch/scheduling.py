@@ -18,7 +18,7 @@ from fedgtv.models.pytorch.network import Network
 from fedgtv.models.pytorch.stacking import Loaded, agrees_with_loop
 from fedgtv.models.user_code import alike, blame
 
-STACKED_NUMBERS = 2**22  # parameters and activations of the clients in one stack; more would leave the cache
+STACKED_NUMBERS = 2**23  # parameters and activations of the clients in one stack; more would leave the cache
 FEWEST_STACKED = 4
 HEAVIEST_STACKED = 400_000  # numbers of one client; past this, a loop is as fast
 FEWEST_THREADED = 2_000_000  # numbers; below this threads gain little, and on busy cores they stall

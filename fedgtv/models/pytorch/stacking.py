@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,7 @@ from fedgtv.models.pytorch.layout import Clients, Table, Tensors
 from fedgtv.models.pytorch.modules import logits
 from fedgtv.models.pytorch.network import Network
 from fedgtv.models.pytorch.objective import shifted
-from fedgtv.models.pytorch.trial import reshaped
-
-AGREEMENT = 1e-3  # relative; rounding stays well below it, and a missing or extra term well above
+from fedgtv.models.pytorch.trial import AGREEMENT, reshaped
 
 
 class Loaded(ABC):
@@ -53,7 +52,9 @@ class Loaded(ABC):
                 if total.requires_grad
                 else map(torch.zeros_like, leaves)
             )
-        return total.detach(), {name: slope.to_dense() for name, slope in zip(names, slopes, strict=True)}
+        return total.detach(), dict(
+            zip(names, (s.to_dense() if s.is_sparse else s for s in slopes), strict=True)
+        )
 
     def store(self, W: Table, private: Table) -> None:
         network, buffers = self.network, self.buffers()
@@ -97,7 +98,9 @@ class Single(Loaded):
         return {name: found[name] for name in examples}
 
     def apply(self, function: Callable[..., Tensor], X: Tensor, *arguments: Tensor) -> Tensor:
-        with _differentiable(self.network):
+        # cuDNN refuses the gradient of a recurrent layer in evaluation mode.
+        refused = self.network.recurrent and torch.is_grad_enabled() and not self.network.module.training
+        with _without_cudnn() if refused else nullcontext():
             return function(self._outputs(self.network.module(X), self._offsets), *arguments)
 
 
@@ -192,22 +195,19 @@ def _attributes_kept(layers: list[nn.Module]) -> Iterator[None]:
     finally:
         for layer, kept in zip(layers, before, strict=True):
             attributes = vars(layer)
+            if len(attributes) == len(kept) and all(map(is_, attributes.values(), kept.values())):
+                continue
             if any(
-                value is not kept.get(key) and isinstance(value, Tensor) for key, value in attributes.items()
+                isinstance(value, Tensor) and value is not kept.get(key) for key, value in attributes.items()
             ):
                 attributes.clear()
                 attributes.update(kept)
 
 
 @contextmanager
-def _differentiable(network: Network) -> Iterator[None]:
-    """cuDNN refuses the gradient of a recurrent layer in evaluation mode."""
-    cudnn = torch.backends.cudnn
-    if network.module.training or not (torch.is_grad_enabled() and network.recurrent and cudnn.enabled):
-        yield
-        return
-    cudnn.enabled = False
+def _without_cudnn() -> Iterator[None]:
+    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
     try:
         yield
     finally:
-        cudnn.enabled = True
+        torch.backends.cudnn.enabled = before

@@ -7,9 +7,19 @@ import torch
 from torch import Tensor, nn
 
 from fedgtv.errors import InputError
-from fedgtv.models.pytorch.modules import checksums, copy_of, differing, first_line, logits, versions
+from fedgtv.models.pytorch.modules import (
+    checksums,
+    copy_of,
+    differing,
+    first_line,
+    frozen_parameters,
+    lay_out_kernels,
+    logits,
+    versions,
+)
 
 TRIAL_ROWS = 3
+AGREEMENT = 1e-3  # relative; rounding stays well below it, and a missing or extra term well above
 
 
 @dataclass(frozen=True)
@@ -65,7 +75,7 @@ def _check_outputs(outputs: Any) -> None:
 
 def changed_by_training(module: nn.Module, X: Tensor) -> set[str]:
     """The buffers that a forward pass in training mode writes to, tried on a copy."""
-    module = copy_of(module, {name for name, tensor in module.named_parameters() if not tensor.requires_grad})
+    module = copy_of(module, frozen_parameters(module))
     before = dict(module.named_buffers())
     stamps, sums = versions(before), checksums(before)
     try:
@@ -79,6 +89,28 @@ def changed_by_training(module: nn.Module, X: Tensor) -> set[str]:
         if name not in after or after[name].shape != tensor.shape:
             raise reshaped(name)
     return differing(stamps, versions(after)) | differing(sums, checksums(after))
+
+
+def takes_channels_last(module: nn.Module, X: Tensor) -> bool:
+    """Whether the module gets the same gradients with channels last in memory, which `view` may not allow."""
+
+    @torch.enable_grad()
+    def gradient(memory_format: torch.memory_format, training: bool) -> Tensor:
+        copied = copy_of(module, frozen_parameters(module))
+        lay_out_kernels(copied, memory_format)
+        copied.train(training)
+        trained = [tensor for tensor in copied.parameters() if tensor.requires_grad]
+        slopes = torch.autograd.grad(
+            logits(copied(X.clone())).square().sum(), trained, materialize_grads=True
+        )
+        return torch.cat([slope.flatten() for slope in slopes])
+
+    try:
+        gradient(torch.channels_last, training=True)
+        found, expected = gradient(torch.channels_last, False), gradient(torch.contiguous_format, False)
+    except Exception:
+        return False
+    return bool((found - expected).norm() <= AGREEMENT * expected.norm())
 
 
 def reshaped(buffer: str) -> InputError:
