@@ -8,11 +8,12 @@ import numpy as np
 
 from fedgtv.arrays import Array
 from fedgtv.models.user_code import SteppedLosses
-from fedgtv.solvers.base import Progress, Scalars, Solver, State, divide_rows
+from fedgtv.solvers.base import Progress, Scalars, Solver, State, divide_rows, dot
 from fedgtv.solvers.problem import Heard, Problem
 
 FIRMNESS = 0.4  # the edges' pull towards the neighbours, as a share of the losses' largest curvature
 DAMPING = 1.1  # at 1, the clients of a bipartite graph could swap their vectors for ever
+CHECK_EVERY = 5
 EPOCH, EPOCH_GROWTH = 10, 1.2
 RATE = 0.6  # over 1 + lag; near 1 the multipliers begin to oscillate
 
@@ -42,10 +43,17 @@ class Asynchronous(Solver):
             state["u"] = np.zeros((len(W) if squared else problem.coupling.nnz, W.shape[1]), W.dtype)
             return self._measure(problem, state)
         sigma, rate = order["sigma"], RATE / (1 + heard.lag)
+        last = state["u"]
         force, gain = (_squared_force if squared else _edge_force)(problem, state, heard, sigma, rate)
         strength = DAMPING * gain * problem.degree
         state["send"] = problem.losses.proximal(W - divide_rows(force, strength), strength, W, order["round"])
-        return _travel(problem, state, heard) if order["measure"] and not squared else {}
+        sums = _travel(problem, state, heard) if order["measure"] and not squared else {}
+        # Under conditions the simulation measures the residual, which stale copies would falsify.
+        if self.convex_only and type(heard) is Heard and order["round"] % CHECK_EVERY == 0:
+            stationarity, change = problem.losses.gradient(W) + force, (state["u"] - last) / rate
+            scales = np.ones(len(change)) if squared else problem.coupling.data
+            sums["residual"] = dot(stationarity, stationarity) + dot(scales[:, None] ** 2 * change, change)
+        return sums
 
     def _measure(self, problem: Problem, state: State) -> dict[str, float]:
         """How stiff the losses are, and how heavy the edges."""

@@ -12,7 +12,16 @@ from fedgtv.models.base import Curvature
 from fedgtv.solvers import second_order
 from fedgtv.solvers.base import Progress, Report, Scalars, Solver, State, dot
 from fedgtv.solvers.coarse import PerPatch
-from fedgtv.solvers.distance import EPSILON, Scale, baseline_sums, slow_cause
+from fedgtv.solvers.distance import (
+    EPSILON,
+    UNEVEN,
+    Scale,
+    baseline_sums,
+    following_distances,
+    following_sums,
+    needs_following,
+    slow_cause,
+)
 from fedgtv.solvers.edges import edges_of, squared_coupling
 from fedgtv.solvers.pooled import squared_lengths
 from fedgtv.solvers.problem import Heard, Problem
@@ -69,8 +78,9 @@ class ConjugateGradient(Solver):
         checked = "objective" in progress.sums
         order = _after_check(progress, self.coarse) if checked else _after_iteration(progress, self.coarse)
         memory = progress.memory
-        if not progress.coarse.refined and progress.cause is None and order is not None:
-            progress.cause = slow_cause(memory["stiffness"])
+        if order is not None:
+            slow = None if progress.coarse.refined else slow_cause(memory["stiffness"])
+            progress.cause = UNEVEN if memory.get("uneven") else slow
         shared = {"point": memory["point"], "patches": progress.coarse.refined, "by_edge": memory["by_edge"]}
         return None if order is None else shared | order
 
@@ -100,6 +110,8 @@ def _check(problem: Problem, state: State, order: Scalars) -> Report:
         report["residuals"] = patches.sum(r)
     if "typical" in order:
         report["drift"] = squared_lengths(z[problem.degree > 0], order["typical"])
+    if order.get("follow"):
+        report |= following_sums(problem, W, _curvature(problem, state, order), z)
     if order.get("survey", True):
         report["curvatures"] = patches.curvatures(losses, W)
     return report | baseline_sums(problem) if order["round"] == 1 else report
@@ -159,7 +171,9 @@ def _after_check(progress: Progress, may_refine: bool) -> Scalars | None:
     sums, memory, coarse = progress.sums, progress.memory, progress.coarse
     if progress.round == 1:
         baseline = {name: value for name, value in sums.items() if isinstance(value, float)}
-        memory.update(baseline=baseline, point=0, by_edge=False, condition=1.0, stalls=0)
+        memory.update(
+            size=sums["gradient"].shape[1], baseline=baseline, point=0, by_edge=False, condition=1.0, stalls=0
+        )
     if "curvatures" in sums:
         coarse.take(sums["curvatures"])
         memory["stiffness"] = coarse.stiffness()
@@ -182,7 +196,8 @@ def _after_check(progress: Progress, may_refine: bool) -> Scalars | None:
     scale, objective = Scale.of(progress.tol, memory["baseline"]), sums["objective"]
     gradients = coarse.by_component(sums["gradient"])
     gap = max((rz - sums["rounding"]) * _condition(progress), coarse.pooled.decrement(gradients), 0.0)
-    excess = scale.excess(objective, gap, drift := sums.get("drift", 0.0))
+    gap, drift = map(max, (gap, sums.get("drift", 0.0)), following_distances(coarse, sums))
+    excess = scale.excess(objective, gap, drift)
     progress.distance = scale.tol * math.sqrt(excess)
     gained = objective < memory.get("least objective", math.inf) - 1e-12 * abs(objective)
     memory["stalls"] = 0 if gained or excess < memory["least excess"] / 2 else memory["stalls"] + 1
@@ -195,8 +210,8 @@ def _after_check(progress: Progress, may_refine: bool) -> Scalars | None:
         progress.cause = scale.obstacle(objective, max(gap, drift), hidden, memory["stiffness"])
         return None
 
-    # A drift that is still too large shrinks along with rz, but may need it far below the gap's own goal.
-    ceiling = rz / (4 * max(scale.excess(objective, 0.0, drift), 1.0))
+    # After a pass that fell short, the distance is taken to shrink along with rz.
+    ceiling = rz / (4 * max(excess if "drift" in sums else 1.0, 1.0))
     floor = max(scale.rounding, 0 if by_edge else sums["rounding"]) / 16
     forcing = min(LOOSEST_FORCING, (rz / memory.setdefault("first", rz)) ** 0.25)
     memory.update(objective=objective, predicted=objective, rz=rz, line=1.0, lengths=[], betas=[])
@@ -213,6 +228,7 @@ def _after_iteration(progress: Progress, may_refine: bool) -> Scalars:
     # In exact arithmetic z'Ap is p'Ap, and rz is as predicted. Otherwise rounding has used up this pass.
     sound = abs(rz - memory["next rz"]) < SOUND * rz and abs(sums["zAp"] - sums["pAp"]) < SOUND * sums["pAp"]
     if min(rz, sums["pAp"]) <= 0 or (memory["lengths"] and not sound):
+        _learn_condition(memory)
         return _end_of_pass(progress, order, final=True)
     qAp = sums["qAp"]
     if coarse.refined:
@@ -231,9 +247,7 @@ def _after_iteration(progress: Progress, may_refine: bool) -> Scalars:
         )
 
     if next_rz <= max(goal(), memory["forced"]):
-        memory["condition"] = max(
-            memory["condition"], 1 / _least_ritz_value(memory["lengths"], memory["betas"])
-        )
+        _learn_condition(memory)
     progress.distance = scale.tol * math.sqrt(scale.excess(objective, next_rz * _condition(progress), 0.0))
     final = next_rz <= max(goal(), 1e3 * EPSILON * rz)  # below that share, next_rz is mostly rounding
     slow = may_refine and coarse.solvable and not coarse.refined and len(memory["lengths"]) >= SLOW
@@ -246,7 +260,12 @@ def _after_iteration(progress: Progress, may_refine: bool) -> Scalars:
 def _end_of_pass(progress: Progress, order: Scalars, *, final: bool) -> Scalars:
     progress.memory["point"] += 1
     order |= {"line": 1.0, "survey": not progress.quadratic}
-    return order | {"typical": progress.coarse.typical_curvature} if final else order
+    if final:
+        order["typical"] = progress.coarse.typical_curvature
+        order["follow"] = progress.memory["uneven"] = needs_following(
+            progress.coarse, progress.memory["size"]
+        )
+    return order
 
 
 def _condition(progress: Progress) -> float:
@@ -258,12 +277,15 @@ def _condition(progress: Progress) -> float:
     )
 
 
-def _least_ritz_value(lengths: list[float], betas: list[float]) -> float:
-    """From the Lanczos matrix that the steps of conjugate gradient define."""
-    inverse, ratios = 1 / np.array(lengths), np.array(betas)
-    diagonal = inverse + np.concatenate([[0], ratios * inverse[:-1]])
-    least = eigvalsh_tridiagonal(diagonal, np.sqrt(ratios) * inverse[:-1], select="i", select_range=(0, 0))
-    return max(float(least[0]), EPSILON)
+def _learn_condition(memory: Scalars) -> None:
+    """From the least eigenvalue of the Lanczos matrix that the steps of this pass define."""
+    if not memory["lengths"]:
+        return
+    inverse = 1 / np.array(memory["lengths"])
+    betas = np.array(memory["betas"][: len(inverse) - 1])
+    diagonal = inverse + np.concatenate([[0], betas * inverse[:-1]])
+    least = eigvalsh_tridiagonal(diagonal, np.sqrt(betas) * inverse[:-1], select="i", select_range=(0, 0))
+    memory["condition"] = max(memory["condition"], 1 / max(float(least[0]), EPSILON))
 
 
 def _overshot(objective: float, rz: float, progress: Progress) -> bool:

@@ -10,7 +10,12 @@ from typing import Self
 
 import numpy as np
 
-from fedgtv.solvers.base import Scalars
+from fedgtv.arrays import Array
+from fedgtv.models.base import Curvature
+from fedgtv.solvers import second_order
+from fedgtv.solvers.base import Report, Scalars
+from fedgtv.solvers.coarse import CoarseLevel, PerPatch
+from fedgtv.solvers.pooled import PooledCurvature, times
 from fedgtv.solvers.problem import Problem
 
 EPSILON = float(np.finfo(float).eps)
@@ -87,6 +92,41 @@ class Scale:
         if reached <= enough:
             return None
         return OFFSET if 100 * self.rounding > enough else slow_cause(stiffness) or ROUNDING
+
+
+def needs_following(coarse: CoarseLevel, size: int) -> bool:
+    """Whether uneven columns may hide a slow direction, which only `following_sums` shows.
+
+    A large column lets each client fit some of its rows almost for free. Those rows then say nothing about
+    the other parameters, which are far less settled than the summed Hessians suggest.
+    """
+    typical = coarse.typical_curvature
+    if not coarse.solvable or len(typical) != size:
+        return False
+    pull = 2 * coarse.coupling.sum() / np.count_nonzero(coarse.components >= 0)
+    return bool(
+        typical.trace() * min(1 / pull, PooledCurvature(typical[None]).compliance()[0]) > ILL_CONDITIONED
+    )
+
+
+def following_sums(problem: Problem, W: Array, curvature: Curvature, steps: Array) -> Report:
+    """The curvature and residual of a patch's move, if each client follows as far as suits its rows."""
+    shift, product = 2 * problem.degree[:, None], second_order.hessian_product(problem.losses, W)
+    units = (np.broadcast_to(unit, W.shape) for unit in np.eye(W.shape[1]))
+    columns = [problem.patches.sum(shift * curvature.solve(product(unit))).rows for unit in units]
+    return {
+        "following": PerPatch(np.stack(columns, axis=2)),
+        "following_residuals": problem.patches.sum(shift * steps),
+    }
+
+
+def following_distances(coarse: CoarseLevel, sums: Scalars) -> tuple[float, float]:
+    """The gap and the drift in the moves of whole components, from `following_sums` if those were made."""
+    if "following" not in sums:
+        return 0.0, 0.0
+    curvatures, residuals = map(coarse.by_component, (sums["following"], sums["following_residuals"]))
+    moves = times(PooledCurvature((curvatures + curvatures.transpose(0, 2, 1)) / 2).inverse, residuals)
+    return float(np.vdot(moves, residuals)), float(np.vdot(moves, times(coarse.pooled.sums, moves)))
 
 
 def slow_cause(stiffness: float) -> str | None:

@@ -9,7 +9,16 @@ from fedgtv.arrays import Array
 from fedgtv.solvers import second_order
 from fedgtv.solvers.base import Report, Scalars, Solver, State, dot
 from fedgtv.solvers.coarse import CoarseLevel
-from fedgtv.solvers.distance import ILL_CONDITIONED, UNEVEN, Scale, baseline_sums, slow_cause
+from fedgtv.solvers.distance import (
+    ILL_CONDITIONED,
+    UNEVEN,
+    Scale,
+    baseline_sums,
+    following_distances,
+    following_sums,
+    needs_following,
+    slow_cause,
+)
 from fedgtv.solvers.edges import edges_of, squared_coupling
 from fedgtv.solvers.pooled import PooledCurvature, squared_lengths
 from fedgtv.solvers.problem import Problem
@@ -40,7 +49,8 @@ def yardsticks(coarse: CoarseLevel, surveyed: Scalars) -> Scalars:
     """What the nodes measure with."""
     coarse.take(surveyed["curvatures"])
     typical = coarse.typical_curvature
-    return {"typical": typical, "inverse": PooledCurvature(typical[None]).inverse[0]}
+    follow = needs_following(coarse, surveyed["gradient"].shape[1])
+    return {"follow": follow, "typical": typical, "inverse": PooledCurvature(typical[None]).inverse[0]}
 
 
 def measure(solver: Solver, problem: Problem, state: State, X: Array, order: Scalars) -> Report:
@@ -51,7 +61,10 @@ def measure(solver: Solver, problem: Problem, state: State, X: Array, order: Sca
         pull, penalty = squared_coupling(problem, X, by_edge=True)
         step = _local_step(problem, W, gradient + pull, 2 * problem.degree)
         drift = squared_lengths(step[linked], order["typical"])
-        return {"objective": value + penalty, "rz": dot(gradient + pull, step), "drift": drift}
+        sums: Report = {"objective": value + penalty, "rz": dot(gradient + pull, step), "drift": drift}
+        if order["follow"]:
+            sums |= following_sums(problem, W, problem.losses.curvature(W, 2 * problem.degree), step)
+        return sums
     differences = edges.incidence @ X
     report: Report = {"objective": value + edges.penalty(problem.penalty, differences)}
     if (saddle := solver.saddle_point(state)) is None:
@@ -85,6 +98,7 @@ def verdict(coarse: CoarseLevel, tol: float, surveyed: Scalars, measured: Scalar
     stiffness = coarse.stiffness() if "rz" in measured else 0.0
     gap = measured["rz"] * (1 + stiffness) if "rz" in measured else measured["gap"]
     gap, drift = max(gap, coarse.pooled.decrement(gradients)), measured["drift"]
+    gap, drift = map(max, (gap, drift), following_distances(coarse, measured))
     excess = max(scale.excess(objective, gap, drift), UNKNOWN * bool(measured.get("first")))
     obstacle = scale.obstacle(
         objective, max(gap, drift), coarse.pooled.hidden_decrement(gradients), stiffness

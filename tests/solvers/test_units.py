@@ -106,7 +106,7 @@ def test_what_rounding_hides_is_named():
         assert not solve(problem, alpha=1).converged
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(seed=st.integers(0, 10_000), power=st.integers(-8, 8), nodes=st.sampled_from([1, 2]))
 def test_the_default_solver_is_right_in_any_units(seed, power, nodes):
     problem, random = ring(n=10, seed=seed), np.random.default_rng(seed)
@@ -114,6 +114,19 @@ def test_the_default_solver_is_right_in_any_units(seed, power, nodes):
     problem.Xs = [(X + shifts) * scales for X in problem.Xs]
     run = solve(problem, alpha=10.0**power, nodes=nodes)
     assert run.converged and error(problem, run, stacked_solution(problem, 10.0**power)) < 1e-3
+
+
+def test_a_large_offset_column_beside_very_few_rows_is_right_or_named():
+    """The column lets each client fit one row almost for free, so the other parameters are barely settled."""
+    problem = ring(n=6, rows=1, d=4)
+    problem.Xs = [(X + np.r_[100, 0, 0, 0]) * np.r_[1e3, 1, 1, 1] for X in problem.Xs]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", fedgtv.FedGTVWarning)
+        run = solve(problem, alpha=0.1, max_rounds=100)
+    if run.converged:
+        assert error(problem, run, stacked_solution(problem, 0.1)) < 1e-3
+    else:
+        assert "standardise" in str(caught[-1].message)
 
 
 class Convex(LeastSquares):

@@ -47,6 +47,7 @@ class WithHessian(ConvexLeastSquares):
     [
         *({"solver": name} for name in ("cg", "accelerated", "primal_dual", "fedrelax", "fedgd")),
         {"solver": HeavyBall()},
+        {"solver": "asynchronous", "max_rounds": 1000},
         {"nodes": 3},
         {"model": ConvexLeastSquares()},
         {"model": WithHessian()},
