@@ -54,12 +54,14 @@ nav:
       - tutorials/recovery.md
   - Data:
       - data.md
+      - datasets.md
       - graph-files.md
   - Learning:
       - automatic.md
       - graphs.md
       - solvers.md
       - models.md
+      - fine-tuning.md
       - methods.md
       - fair-clustering.md
   - Comparing:
