@@ -50,7 +50,20 @@ class Saddle:
 
 
 class Solver(ABC):
-    """A round is one round trip: every node runs `node_step`, then the coordinator `coordinator_step`."""
+    """A round is one round trip: every node runs `node_step`, then the coordinator `coordinator_step`.
+
+    Examples
+    --------
+    >>> class Descent(Solver):
+    ...     needs = ("gradient",)
+    ...
+    ...     def node_step(self, problem, state, heard, order):
+    ...         W = state["w"] = state["send"]
+    ...         pull = 2 * (problem.degree[:, None] * W - heard.weighted_sum())
+    ...         gradient = problem.losses.gradient(W) + pull
+    ...         state["send"] = W - 0.05 * gradient
+    ...         return {"residual": float((gradient**2).sum())}
+    """
 
     needs: Any = ()
     """Optional methods of `Losses` that the solver calls."""
@@ -80,6 +93,22 @@ class Solver(ABC):
         In the first round `state` holds only "w" and "send", both the start, and `order` only "round".
         Report "residual", the squared norm of the optimality residual at state["w"], whenever it is known, or
         an "estimate" of it, which is only shown.
+
+        Parameters
+        ----------
+        problem : Problem
+            The node's losses and edges.
+        state : dict of arrays
+            The node's memory.
+        heard : Heard
+            The vectors that clients sent in the last round.
+        order : dict
+            What `coordinator_step` returned, and the "round".
+
+        Returns
+        -------
+        dict
+            Numbers for the coordinator to add up.
         """
 
     def coordinator_step(self, progress: Progress) -> Scalars | None:

@@ -14,7 +14,13 @@ FULL_GRADIENT_EVERY = 25
 
 @dataclass(frozen=True)
 class FedGD(Solver):
-    """w_i -= step_size (grad L_i + 2 alpha sum_j A_ij (w_i - w_j)); by default 1 over a smoothness bound."""
+    """w_i -= step_size (grad L_i + 2 alpha sum_j A_ij (w_i - w_j)); plain gradient descent.
+
+    Parameters
+    ----------
+    step_size : float, optional
+        By default 1 over a bound on the objective's curvature.
+    """
 
     step_size: float | None = None
 
@@ -51,7 +57,17 @@ class FedGD(Solver):
 
 @dataclass(frozen=True)
 class FedSGD(FedGD):
-    """FedGD on a fresh mini-batch each round, with the step shrunk by 1 + round / `decay_rounds`."""
+    """FedGD on a fresh mini-batch each round, with the step shrunk by 1 + round / `decay_rounds`.
+
+    Parameters
+    ----------
+    step_size : float, optional
+        The first step; by default as for `FedGD`.
+    batch_size : int, default=32
+        The rows that each client draws in a round.
+    decay_rounds : int, default=200
+        The round in which the step has halved.
+    """
 
     batch_size: int = 32
     decay_rounds: int = 200

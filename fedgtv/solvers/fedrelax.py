@@ -13,7 +13,12 @@ from fedgtv.support import checks
 class FedRelax(Solver):
     """w_i moves `damping` of the way to argmin L_i(w) + alpha d_i ||w - weighted neighbour mean||^2.
 
-    Undamped, it oscillates on bipartite graphs. `local_steps` passes refine a step with no closed form.
+    Parameters
+    ----------
+    damping : float, default=0.9
+        At 1 it oscillates on bipartite graphs.
+    local_steps : int, default=1
+        The passes that refine a step with no closed form.
     """
 
     damping: float = 0.9
