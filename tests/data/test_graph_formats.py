@@ -239,3 +239,11 @@ def test_one_id_in_two_printings_is_one_node(write):
     assert read_edges(write("from,to\n1e+05,7\n100000,8.0\n007,8\n")).node_ids == ["100000", "7", "8", "007"]
     assert read_edges(write("from,to\nAnn Lee,Bo\nCy,Ann\u00a0Lee\n")).node_ids == ["Ann Lee", "Bo", "Cy"]
     assert read_edges(write("from,to\n1.1,1.10\n1.0,1.1\n")).node_ids == ["1.1", "1.10", "1.0"]
+
+
+@pytest.mark.parametrize(
+    ("text", "n_nodes", "total"), [("0 1 1\n1 2 2\n0 2 1\n", 3, 4), ("1 2\n3 4\n4 5\n5 3\n", 5, 4)]
+)
+def test_small_graphs_that_only_resemble_a_fault_are_read(write, text, n_nodes, total):
+    ids, matrix = read_edges(write(text, "edges.txt"))
+    assert (len(ids), matrix.sum()) == (n_nodes, 2 * total)

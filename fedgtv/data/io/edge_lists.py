@@ -20,6 +20,7 @@ END_NAMES = (("source", "target"), ("from", "to"), ("src", "dst"), ("node1", "no
 # These may also be nodes, so they pick the columns under a header but do not prove one.
 SHORT_END_NAMES = (("i", "j"), ("u", "v"), ("v1", "v2"), ("id1", "id2"), ("id 1", "id 2"), ("row", "col"))
 WEIGHT_NAMES = ("weight", "weights", "w", "similarity", "strength")
+RARE_LOOPS = 0.05  # two columns that agree more often are hardly the ends of edges
 UNIX_TIMES = (3e8, 4e9)  # from 1979 to 2096, in seconds
 NAME_THE_COLUMNS = "add a header that names source, target and weight, or give --edge-columns"
 SETTLE_THE_HEADER = "make the first line source,target, or give --header or --no-header"
@@ -94,7 +95,9 @@ class EdgeTable:
             if counts_columns:
                 notes.append(f"Took line {first.name} of {self.name} as pandas' column numbers.")
             return counts_columns
-        if not recurs.any() and (counts_columns or _is_only_lone_edge(rest)):
+        stands_alone = not recurs.any() and (counts_columns or _is_only_lone_edge(rest))
+        has_fraction = (parse_numbers(first.iloc[2:], ".")[0] % 1 > 0).any()  # which only a weight would be
+        if stands_alone and not has_fraction and not _completes(ends, rest):
             raise self._doubt(first, "shares no node with another line, so it could be a header or an edge")
         if counts_columns and not recurs[0] and body.attrs.get("delimiter") == ",":
             notes.append(
@@ -147,7 +150,7 @@ class EdgeTable:
         if rows.attrs.get("headless"):
             if rows.shape[1] > 3:
                 raise InputError(f"{self.name} has {rows.shape[1]} columns; {NAME_THE_COLUMNS}")
-            if rows.shape[1] == 3 and (reason := _why_no_weight(rows)):
+            if rows.shape[1] == 3 and (reason := _why_no_weight(rows, self.known)):
                 raise InputError(f"line {rows.index[0]} of {self.name}, {some(rows.iloc[0])}, {reason}")
             return list(rows)
         weights = [column for column in rows if _key(column) in WEIGHT_NAMES]
@@ -222,12 +225,22 @@ def _is_only_lone_edge(rest: pd.DataFrame) -> bool:
     return len(rest) > 2 and not (np.bincount(codes)[codes].reshape(-1, 2) == 1).all(axis=1).any()
 
 
-def _why_no_weight(rows: pd.DataFrame) -> str | None:
+def _completes(ends: pd.Series, rest: pd.DataFrame) -> bool:
+    """Whether the ids, with these two, are numbered without a gap."""
+    ids = pd.Series(pd.unique(np.append(rest.to_numpy(), ends)), dtype="str")
+    return bool((np.diff(np.sort(parse_numbers(ids, ".")[0])) == 1).all())
+
+
+def _why_no_weight(rows: pd.DataFrame, known: pd.Index | None) -> str | None:
     """Why three unnamed columns may not be source, target and weight."""
     third, text = parse_numbers(rows.iloc[:, 2], ".")
     if (~text & (third >= UNIX_TIMES[0]) & (third <= UNIX_TIMES[1]) & (third % 1 == 0)).all():
         return "seems to end in a time, not a weight; give --edge-columns 1,2 (or 1,2,3 for a weight)"
     ids = [pd.Index(cells.unique()) for _, cells in rows.items()]
+    if known is not None and (find_nodes(ids[0], known) >= 0).all() and len(ids[0]) < len(rows):
+        return None
+    if (rows.iloc[:, 1] == rows.iloc[:, 2]).mean() > RARE_LOOPS:
+        return None
     # The two ends of edges are drawn from one set of ids, and times or row numbers from another.
     leading, trailing = (len(a.intersection(b)) / len(a.union(b)) for a, b in (ids[:2], ids[1:]))
     first = parse_numbers(rows.iloc[:, 0], ".")[0]

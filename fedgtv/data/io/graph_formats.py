@@ -125,6 +125,8 @@ def read_adjacency(body: pd.DataFrame, name: str, notes: list[str]) -> Listing |
     """The graph, if these cells are a square table of weights, with or without the nodes' names."""
     n_rows, width = body.shape
     top, left = pd.Index(body.iloc[0], dtype="str"), pd.Index(body.iloc[:, 0], dtype="str")
+    if named_ends(top.tolist(), END_NAMES):
+        return None
     if n_rows == width and _has_names_around(top, left):
         nodes = check_distinct(node_keys(left[1:]), "node")
         columns = (body.iloc[1:, 1 + at].rename(top[1 + at]) for at in _column_order(nodes, top[1:], name))
@@ -155,7 +157,7 @@ def _has_names_around(top: pd.Index, left: pd.Index) -> bool:
     if same:
         return bool(counts_across or (np.isnan(across[0]) and not (across[1:] % 1 > 0).any()))
     look_like_names = counts_across or counts_down or np.isnan(across).all()
-    return bool(top[0] == "" and look_like_names and not named_ends(top.tolist(), END_NAMES))
+    return bool(top[0] == "" and look_like_names)
 
 
 def _column_order(nodes: pd.Index, top: pd.Index, name: str) -> np.ndarray:
