@@ -82,7 +82,8 @@ def clusters(folder: Path, seed: int) -> Cases:
         data = fashion(folder, 40, seed, dirichlet=0.3, **shift)
         truth = np.asarray(data.true_clusters)
         told = {"model": WITH_SHARES, "graph": truth[:, None] == truth, "alpha": 3.0, "weight_by_rows": True}
-        yield name, data, {"GTVMin": {"model": "mlp"}, "the true graph": told | {"n_clusters": None}}
+        told |= {"max_rounds": 400, "n_clusters": None}  # as many rounds as a default run trains its models
+        yield name, data, {"GTVMin": {"model": "mlp"}, "the true graph": told}
 
 
 def layers(folder: Path, seed: int) -> Cases:

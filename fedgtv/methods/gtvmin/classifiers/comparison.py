@@ -13,10 +13,14 @@ from fedgtv.federation.handles import Models
 from fedgtv.federation.history import Tree
 from fedgtv.federation.operation import Lookup, PerClient
 from fedgtv.methods.gtvmin.classifiers.findings import CLEAR, capped
-from fedgtv.methods.gtvmin.classifiers.network_operations import JudgeCandidates, TrainCandidates
+from fedgtv.methods.gtvmin.classifiers.network_operations import (
+    AdoptCandidate,
+    JudgeCandidates,
+    TrainCandidates,
+)
 
 ROUNDS_BETWEEN_CHECKS, MOST_ROUNDS = 10, 80
-HORIZON = 200  # rounds: what matters is which candidate is ahead after the final solve
+HORIZON = 200  # rounds that the winner trains in all; what matters is which candidate is ahead by then
 
 
 @dataclass(frozen=True)
@@ -56,14 +60,9 @@ def compare(inner: Clients, held_out: Array, candidates: Sequence[Candidate]) ->
     def train_and_check(state: Tree) -> Tree:
         left = [one for one in candidates if one.name in state["sums"]]
         centres, models, reach = dict(state["centres"]), state["models"], state["reach"]
-        labels = PerClient(np.column_stack([one.labels for one in left]))
-        counts, rounds = [len(centres[one.name]) for one in left], state["rounds"] + ROUNDS_BETWEEN_CHECKS
+        rounds = state["rounds"] + ROUNDS_BETWEEN_CHECKS
         for number in inner.rounds(ROUNDS_BETWEEN_CHECKS, models):
-            fields = _fields(inner, left, centres) | {"labels": labels, "counts": counts}
-            reply = inner.run(TrainCandidates(**fields, number=state["rounds"] + number), models)
-            for one in left:  # a cluster of which nobody took part keeps its centre
-                centres[one.name] = np.where(np.isnan(reply[one.name]), centres[one.name], reply[one.name])
-            reach = float(reply["reach"]) if reply["reach"] > 0 else reach
+            reach = _train(inner, left, centres, models, state["rounds"] + number) or reach
         judged = inner.run(JudgeCandidates(**_fields(inner, left, centres), kinds=["validation"]), models)
         columns = capped(judged["losses"], held_out, inner.schema.n_classes).T
         sums = {one.name: column for one, column in zip(left, columns, strict=True)}
@@ -114,6 +113,35 @@ def losses_by_cluster(inner: Clients, outcome: Outcome) -> Array:
     ]
     operation = JudgeCandidates(**_fields(inner, moved, outcome.centres), kinds=["train", "validation"])
     return inner.run(operation, outcome.models)["losses"]
+
+
+def train_winner(clients: Clients, outcome: Outcome) -> Models:
+    """The winner's models, trained on all rows until they have had the rounds of a solve.
+
+    A round of averaging carries a third of what a round between neighbours does, and gets further.
+    """
+    winner, models, done = outcome.winner, outcome.models, outcome.losses[outcome.winner.name][0]
+    centres = {winner.name: outcome.centres[winner.name]}
+    rounds = min(HORIZON, clients.plan.options.max_rounds or HORIZON)
+    for number in clients.rounds(rounds - done, models, centres):
+        _train(clients, [winner], centres, models, done + number)
+    clients.run(AdoptCandidate(**_fields(clients, [winner], centres)), models)
+    return models
+
+
+def _train(
+    clients: Clients, candidates: list[Candidate], centres: dict[str, Array], models: Models, number: int
+) -> float:
+    """One round, which updates `centres`. Returns the reach of a local pass, or 0 if it is unknown."""
+    labels = PerClient(np.column_stack([one.labels for one in candidates]))
+    counts = [len(centres[one.name]) for one in candidates]
+    operation = TrainCandidates(
+        **_fields(clients, candidates, centres), labels=labels, counts=counts, number=number
+    )
+    reply = clients.run(operation, models)
+    for one in candidates:  # a cluster of which nobody took part keeps its centre
+        centres[one.name] = np.where(np.isnan(reply[one.name]), centres[one.name], reply[one.name])
+    return float(np.nan_to_num(reply["reach"]))
 
 
 def _fields(inner: Clients, candidates: Sequence[Candidate], centres: dict[str, Array]) -> dict[str, Any]:

@@ -28,19 +28,21 @@ def posterior(loss_sums: Array, labels: Array) -> Array:
     return softmax(scores[:, np.unique(scores.argmax(axis=1))], axis=1)
 
 
-def graph_and_weights(clients: Clients, memberships: Array) -> tuple[sparse.csr_array, Array]:
+def graph_and_weights(
+    clients: Clients, memberships: Array, degree: int = DEGREE
+) -> tuple[sparse.csr_array, Array]:
     """A graph in which a client's edges weigh about 1 in all, and weights that count every row alike."""
     counts = clients.counts
     keys = np.random.default_rng(clients.schema.seed).integers(2**63, size=len(counts)).astype(np.uint64)
     sure = sure_clients(memberships, counts > 0)
     weights = np.maximum(counts, 1) / counts.mean() * np.where(sure, 1, LISTENING)
-    return membership_graph(memberships, sure, keys, DEGREE, LISTENING), weights
+    return membership_graph(memberships, sure, keys, degree, LISTENING), weights
 
 
 def structure(labels: Array, differ_inside: bool) -> str:
-    """A few clients that stand alone are outliers, and make no clusters of the rest."""
+    """A few clients that stand alone are outliers. A few pairs among them may be chance."""
     sizes = np.bincount(labels)
-    if (sizes > 1).sum() > 1:
+    if (sizes > 2).sum() > 1 or ((sizes > 1).sum() > 1 and not differ_inside and sizes.min() > 1):
         return "clusters"
     return "continuum" if differ_inside or sizes.max() <= len(labels) / 2 else "shared"
 

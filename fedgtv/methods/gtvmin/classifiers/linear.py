@@ -20,6 +20,7 @@ from fedgtv.models.linear_losses import LinearLearner
 RIDGES = (1.0, 0.1, 0.01)  # times the evidence's, which tends to be about ten times too strong
 PULLS = (100, 1, 0.1, 0.01, 0.001)  # times a bound on the curvature of a typical client's summed loss
 FREE_INTERCEPTS = 0.25  # the precision of a prior under which a client's log odds differ by about 2
+TIGHT_DEGREE, LOOSE_DEGREE = 4, 8
 MOST_NUMBERS = 10_000_000  # in all the models that are trained side by side
 
 
@@ -57,7 +58,9 @@ def learn_linear(clients: Clients, partitions: Partitions) -> Coupling:
     chosen = validated[winner].models
     tight, (slopes, intercepts) = _pulls(inner, held_out, moments, chosen)
 
-    graph, client_weights = findings.graph_and_weights(clients, memberships[winner])
+    # Under a tight pull any connected graph gives the same models, and fewer edges carry less.
+    degree = TIGHT_DEGREE if slopes == tight else LOOSE_DEGREE
+    graph, client_weights = findings.graph_and_weights(clients, memberships[winner], degree)
     penalty_weights = np.ones(learner.size)
     penalty_weights[learner.n_features * learner.n_outputs :] = intercepts / slopes
     ridge = None if learner.ridge_is_given else chosen.ridge

@@ -81,6 +81,15 @@ class JudgeCandidates(_OnCandidates):
         return {"losses": Each(np.fmin(np.column_stack(losses), np.finfo(np.float32).max))}
 
 
+@dataclass(frozen=True)
+class AdoptCandidate(_OnCandidates):
+    """Make the only candidate the clients' own models."""
+
+    def run(self, node: LocalClients, models: LocalModels) -> None:
+        ((W, personal),) = [(W, node.losses.private) for _, W in self._pulled(node, models)]
+        models.parameters, models.personal, models.state = W, personal, {}
+
+
 def blocks_of(learner: Learner) -> dict[str, slice]:
     """The layers of the coupled vector, in order. A model that names none is one block."""
     return getattr(learner, "blocks", None) or {"all": slice(None)}

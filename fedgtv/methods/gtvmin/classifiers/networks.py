@@ -5,7 +5,13 @@ import numpy as np
 from fedgtv.arrays import Array
 from fedgtv.federation.clients import Clients
 from fedgtv.methods.gtvmin.classifiers import findings
-from fedgtv.methods.gtvmin.classifiers.comparison import Candidate, Outcome, compare, losses_by_cluster
+from fedgtv.methods.gtvmin.classifiers.comparison import (
+    Candidate,
+    Outcome,
+    compare,
+    losses_by_cluster,
+    train_winner,
+)
 from fedgtv.methods.gtvmin.classifiers.network_operations import blocks_of
 from fedgtv.methods.gtvmin.classifiers.partitions import Partitions
 from fedgtv.methods.gtvmin.coupling import Coupling
@@ -20,6 +26,8 @@ def learn_network(clients: Clients, partitions: Partitions) -> Coupling:
     held_out, patterns = clients.counts - inner.counts, layer_patterns(len(blocks))
     labels, counts, notes = _clusters(inner, held_out, partitions, np.full(len(blocks), TIGHT))
     outcome = compare(inner, held_out, [Candidate(name, labels, pulls) for name, pulls in patterns.items()])
+    clients.history.phase = "averaging"
+    start = clients.checkpointed("averaging", lambda: {"models": train_winner(clients, outcome)})["models"]
     winner = outcome.winner
     penalty_weights = np.ones(clients.learner.size)
     for block, pull in zip(blocks.values(), winner.pulls, strict=True):
@@ -32,6 +40,7 @@ def learn_network(clients: Clients, partitions: Partitions) -> Coupling:
         float(f"{winner.pulls.max() / (2 * outcome.reach):.2g}"),
         penalty_weights=penalty_weights,
         client_weights=client_weights,
+        start=start,
         memberships=memberships,
         structure=findings.structure(labels, winner.pulls.min() < TIGHT),
         counts=counts or [{"clusters": 1, "loss": outcome.losses[winner.name][1]}],
