@@ -41,6 +41,8 @@ def find_clusters(clients: Clients, fit: Fit, parameters: Array) -> Clusters:
     own_count = fit.n_clusters if own is None else int(own.max()) + 1
     if count == "auto" and own_count and (own_count == 1 or groups is None):
         count = own_count  # groups can split a cluster into several plain ones, which a method counts apart
+        if plan.clustering and plan.clustering.min_size:
+            count = max(1, min(own_count, len(parameters) // plan.clustering.min_size))
     embedding = parameters if options.embedding == "parameters" else clients.represent()
     as_asked = own is not None and not plan.clustering and embedding is parameters
     settled = as_asked and count == own_count and groups is None  # then only the coordinates are needed

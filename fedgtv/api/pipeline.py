@@ -11,7 +11,7 @@ from scipy import sparse
 from fedgtv.api.clusters import find_clusters
 from fedgtv.api.summary import setting_notes, summarise
 from fedgtv.clustering.groups import encode_groups
-from fedgtv.clustering.limits import require_dimensions
+from fedgtv.clustering.limits import require_dimensions, require_room
 from fedgtv.config.options import Plan
 from fedgtv.evaluation.certificates import Certifier
 from fedgtv.evaluation.curves import curve_table
@@ -39,6 +39,7 @@ def coordinate(federation: Federation, plan: Plan) -> tuple[Results, Model]:
     if isinstance(plan.n_clusters, int):
         n = len(roster.ids)
         require_dimensions(plan.n_clusters, n, len(encode_groups(roster.groups, n).names))
+        require_room(plan.n_clusters, plan.clustering.min_size if plan.clustering else None, n)
     clients = set_up(federation, plan)
     methods, outcomes = choose_methods(clients), dict[str, Outcome]()
     notes = setting_notes(clients, methods)
