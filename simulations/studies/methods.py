@@ -1,4 +1,4 @@
-"""GTVMin beside every baseline. Nobody is told the graph, a strength or the number of clusters."""
+"""GTVMin beside the baselines. Nobody is told the graph, a strength or the number of clusters."""
 
 import argparse
 from collections.abc import Callable
@@ -11,11 +11,11 @@ import pandas as pd
 
 import fedgtv
 from fedgtv.datasets import clustered_regression, rotated_digits
-from fedgtv.methods.choice import BASELINES
 from simulations.studies.automatic_real import load
 from simulations.tables import print_table
 
 Maker = Callable[..., fedgtv.FederatedData]
+USUAL = "local,global,fedavg,ditto,ifca,cfl,oracle"
 SMALLEST = 0.002  # a smaller share of the score is a tie, however certain
 
 
@@ -29,9 +29,9 @@ def federations(folder: Path | None) -> dict[str, Maker]:
     return generated | {name: partial(load, folder, name, False) for name in tables if folder}
 
 
-def measure(make: Maker, seed: int) -> pd.DataFrame:
+def measure(make: Maker, seed: int, baselines: list[str]) -> pd.DataFrame:
     data = make(seed=seed)
-    names = [name for name in BASELINES if name != "oracle" or data.true_clusters is not None]
+    names = [name for name in baselines if name != "oracle" or data.true_clusters is not None]
     summary = fedgtv.simulate(data, baselines=names, seed=seed).summary
     figures = pd.DataFrame.from_dict(summary["methods"], orient="index")
     return figures.assign(method=figures.index, seed=seed, metric=summary["metric"])
@@ -72,10 +72,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="the folder of real tables; without it they are left out")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--baselines", type=lambda names: names.split(","), default=USUAL)
     arguments = parser.parse_args()
     for title, make in federations(arguments.data).items():
         print(f"### {title}\n")
-        print_table(rows(pd.concat(measure(make, seed) for seed in range(arguments.seeds))))
+        print_table(
+            rows(pd.concat(measure(make, seed, arguments.baselines) for seed in range(arguments.seeds)))
+        )
 
 
 if __name__ == "__main__":

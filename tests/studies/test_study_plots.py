@@ -17,7 +17,8 @@ from fedgtv.studies.cells import Outcome
 from fedgtv.studies.page import study_report
 
 pytestmark = pytest.mark.filterwarnings("error:A plot of the report")
-READY = sorted((Path(__file__).parents[2] / "simulations" / "studies").glob("*.toml"))
+COMPARISON = Path(__file__).parents[2] / "simulations" / "studies" / "comparison.toml"
+READY = sorted(set(COMPARISON.parent.glob("*.toml")) - {COMPARISON})
 
 
 def made_up(grid, figures, seeds=3, methods=("gtvmin", "ifca"), metric="accuracy", title=""):
@@ -151,3 +152,12 @@ def test_the_last_point_of_each_ready_study_runs(file):
     grid = {key: values[-1:] for key, values in fedgtv.config.scenario.read_toml(file)["grid"].items()}
     table = fedgtv.sweep(file, grid=grid, seeds=1, workers=1).table
     assert table[["score", "ari"]].notna().all(axis=None)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::fedgtv.errors.FedGTVWarning")
+def test_the_comparison_of_ten_methods_fits_twenty_lines_and_runs():
+    assert len(COMPARISON.read_text().splitlines()) <= 20
+    small = {"grid": {"data.dirichlet": [1]}, "changes": ["data.n_clients=4"], "max_rounds": 2}
+    study = fedgtv.sweep(COMPARISON, **small, seeds=1, workers=1)
+    assert study.table["score"].count() == study.curves["method"].nunique() == 10
