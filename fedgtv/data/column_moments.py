@@ -14,6 +14,7 @@ from fedgtv.data.scaling import Scaling
 
 WILD = 100  # a client is wild in a column where its mean square is this many times the typical one
 SPOILED = 2  # wild clients are left out of a column whose scale they raise by this factor
+FEWEST_CLIENTS = 6  # with values in a column, to tell what is typical of it
 ROUNDING = 8 * np.finfo(float).eps
 CELLS_AT_ONCE = 2**20
 Sums = dict[str, Array]
@@ -66,7 +67,7 @@ def fit_scaling(
 
     first, sums = measure(None)
     centres, scales, varies = _estimates(first, sums["moments"], centred, n_features)
-    if (sums[LARGEST] > (limits := _limits(sums))).any():
+    if (sums[LARGEST] > (limits := _limits(sums, centred))).any():
         second, sums = measure(np.vstack([first, limits]))
         *tame, still_varies = _estimates(second, sums["moments"], centred, n_features)
         spoiled = varies & still_varies & (scales > SPOILED * tame[1])
@@ -89,15 +90,16 @@ def _estimates(about: Array, moments: Array, centred: Array, n_features: int) ->
     return about + centred * mean, np.where(varies, scales, np.where(about, np.abs(about), 1)), varies
 
 
-def _limits(sums: Sums) -> Array:
+def _limits(sums: Sums, centred: Array) -> Array:
     """(2, columns): the mean squares past which a client is wild, from their geometric means."""
     clients = sums["clients"]
     about_centre, within = np.exp(sums["logs"] / np.maximum(clients, 1)) * (clients > 0)
     # One of n clients drags the centre along, and so is never more than n times as far from it as the rest.
-    factor = np.clip(clients[0] ** 2 / 8, WILD / 10, WILD)
+    factor = np.where(centred, np.clip(clients[0] ** 2 / 8, WILD / 10, WILD), WILD)
     # Clients without a rare value all sit at the centre, which must not make those with it look wild.
     limits = np.array([np.maximum(factor * about_centre, WILD * within), WILD * within])
-    return np.where(limits > 0, limits, np.finfo(float).max)
+    has_typical = ((clients == 0) | (clients >= FEWEST_CLIENTS)).all(axis=0)
+    return np.where(has_typical & (limits > 0), limits, np.finfo(float).max)
 
 
 def _by_client(rows: Rows, centres: Array) -> tuple[Array, Array, Array]:

@@ -1,5 +1,7 @@
 """The solves of `least_squares` for sparse rows, in memory that follows their stored cells."""
 
+from dataclasses import replace
+
 import numpy as np
 from scipy import sparse
 
@@ -14,8 +16,27 @@ MOST_ITERATIONS = 2000
 
 def sparse_solver(B: SparseBlock, diagonal: Array) -> Solve:
     """R -> (B'B + diag(diagonal))^+ R for each client of the block."""
+    n, width = len(B.y), B.matrix.shape[1] // len(B.y)
+    diagonal = np.broadcast_to(diagonal, (n, width))
+    # Outside the columns in which a client has cells, its system is diagonal.
+    used = np.zeros((n, width), bool)
+    used.flat[B.matrix.indices] = used[:, -1] = True
+    columns = np.sort(np.argsort(~used, axis=1, kind="stable")[:, : used.sum(axis=1).max()], axis=1)
+    places = np.arange(n)[:, None], columns
+    narrow = replace(B, matrix=B.matrix[:, (places[0] * width + columns).ravel()])
+    inside = _narrow_solver(narrow, diagonal[places])
+    outside = np.divide(1, diagonal, out=np.zeros(diagonal.shape), where=diagonal > 0)[:, :, None]
+
+    def solve(R: Array) -> Array:
+        Z = outside * R
+        Z[places] = inside(R[places])
+        return Z
+
+    return solve
+
+
+def _narrow_solver(B: SparseBlock, diagonal: Array) -> Solve:
     n, n_rows = B.y.shape
-    diagonal = np.broadcast_to(diagonal, (n, B.matrix.shape[1] // n))
     if n * n_rows**2 > KERNEL_ROOM * (B.matrix.nnz + diagonal.size) or not diagonal.any(axis=1).all():
         return _conjugate_gradient(B, diagonal)
     return with_lifted_last(diagonal, lambda lifted: _in_row_space(B, lifted))

@@ -11,6 +11,7 @@ from multiprocessing import get_context
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 from sklearn.linear_model import Ridge
 
@@ -30,11 +31,11 @@ RUNS: dict[str, dict[str, Any]] = {
 def sparse_regression(n_features: int, density: float = 0.001) -> fedgtv.FederatedData:
     """Two clusters. As in text, a feature occurs about as often as one over its rank."""
     random, cells = np.random.default_rng(0), round(density * n_features)
-    frequencies, centres = 1 / np.arange(1, n_features + 1), random.normal(size=(2, n_features))
+    centres = random.normal(size=(2, n_features))
 
     def draw(client: int) -> tuple[sparse.csr_array, np.ndarray]:
-        keys = random.exponential(size=(ROWS, n_features)) / frequencies
-        columns = np.argpartition(keys, cells)[:, :cells].ravel()
+        ranks = (n_features ** random.random((ROWS, 3 * cells))).astype(int)
+        columns = np.concatenate([pd.unique(row)[:cells] for row in ranks])
         values = random.normal(size=len(columns)) / np.sqrt(cells)
         X = sparse.csr_array((values, columns, cells * np.arange(ROWS + 1)), (ROWS, n_features))
         return X, X @ centres[client % 2] + 0.1 * random.normal(size=ROWS)

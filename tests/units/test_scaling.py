@@ -95,3 +95,10 @@ def test_restored_parameters_predict_and_measure_the_same(outputs):
     for given in (metric, np.diag(metric)):
         assert dw @ scaling.restore_metric(given) @ dw == pytest.approx(metric @ dv**2)
     assert np.allclose(scaling.restore_covariance(np.outer(dv, dv)), np.outer(dw, dw))
+
+
+def test_a_column_that_few_clients_have_keeps_all_its_values():
+    X, y = np.zeros((300, 1)), np.zeros(300)
+    X[[0, 100], 0] = 1e-5, 1
+    for features in (X, sparse.csr_array(X)):
+        assert measure(features, y, 15)[0].scales[0] > 0.3
