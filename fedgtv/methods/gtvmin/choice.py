@@ -11,17 +11,19 @@ from fedgtv.methods.gtvmin.evidence.families import has_affordable_curvature
 from fedgtv.methods.gtvmin.evidence.learner import learn
 from fedgtv.methods.gtvmin.proposals import has_attributes
 from fedgtv.methods.gtvmin.selection import select
+from fedgtv.solvers.conjugate_gradient import ConjugateGradient
 from fedgtv.solvers.penalties import Squared
 
 
 def choose_coupling(clients: Clients) -> tuple[Clients, Coupling]:
     """The coupling, and the view of the clients that it was chosen for."""
-    all_open = _all_open(clients)
-    if all_open and has_affordable_curvature(
-        clients.learner
-    ):  # personal intercepts do the work of class shares
-        return clients, _from_evidence(clients.unobserved())
-    if clients.plan.alphas is None and not clients.plan.privacy:
+    all_open, plan = _all_open(clients), clients.plan
+    if has_affordable_curvature(clients.learner):
+        # The evidence fuses shared parameters, which only conjugate gradient solves in few rounds.
+        if all_open and not plan.conditions and isinstance(plan.solver, ConjugateGradient | None):
+            return clients, _from_evidence(clients.unobserved())  # personal intercepts replace class shares
+        all_open = False
+    if plan.alphas is None and not plan.privacy:
         clients = classifiers.with_fitted_shares(clients)
     return clients, classifiers.learn(clients) if all_open and classifiers.suits(clients) else select(clients)
 

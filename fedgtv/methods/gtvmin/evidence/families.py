@@ -22,7 +22,7 @@ from fedgtv.models.links import CrossEntropy, LogLoss, SquaredError
 from fedgtv.models.numpy_model import NumpyLearner, NumpyLosses
 
 # The nodes send a (size, size) matrix for each component, which bounds the size.
-MOST_PARAMETERS = {SquaredError: 400, LogLoss: 400, CrossEntropy: 100}
+MOST_PARAMETERS = {SquaredError: 150, LogLoss: 150, CrossEntropy: 100}
 MOST_USER_PARAMETERS = 100
 LONGEST_STEP = 3.0
 
