@@ -73,12 +73,13 @@ def site_columns():
 
 @pytest.fixture
 def assert_as_in_process():
-    def check(out, scenario, *changes, tolerance=1e-9):
+    def check(out, scenario, *changes, tolerance=1e-9, alpha_tolerance=0):
         expected = run_scenario(Scenario.read(scenario, changes))
         found = fedgtv.load_run(out, model=expected.model)
         assert found.client_ids == expected.client_ids
         assert list(found.graph.edges) == list(expected.graph.edges)
-        assert (found.alpha, found.total_rounds) == (expected.alpha, expected.total_rounds)
+        assert found.alpha == pytest.approx(expected.alpha, rel=alpha_tolerance, abs=0)
+        assert found.total_rounds == expected.total_rounds
         assert found.summary["lost_clients"] == []
         with np.load(out / "parameters.npz") as stored:
             wanted = expected._results.arrays["parameters"]

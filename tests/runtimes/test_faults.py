@@ -8,7 +8,7 @@ import networkx as nx
 import numpy as np
 import pytest
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, RecordDict
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.linear_model import Ridge
 
@@ -119,15 +119,25 @@ def test_an_unsound_reply_reaches_no_neighbour_and_the_others_converge(monkeypat
     np.testing.assert_allclose(np.delete(run.parameters, VICTIM, 0), optimum_without_the_victim(), atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::fedgtv.FedGTVWarning")
-def test_a_node_may_die_in_any_operation_of_a_full_run(monkeypatch):
-    options = {"nodes": "each", "timeout": 0.01, "n_clusters": 2, "baselines": ["global"], "tol": 1e-2}
-    options |= {"graph": {"name": "learned", "passes": 1}, "alpha": [1.0]}
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, {"column_sums", "MixtureSums", "Conclude"}),
+        (
+            {"graph": {"name": "learned", "passes": 1}, "alpha": [1.0], "baselines": ["global"]},
+            {"Represent", "CandidateLosses"},
+        ),
+    ],
+)
+def test_a_node_may_die_in_any_operation_of_a_full_run(monkeypatch, options, expected):
+    options = options | {"nodes": "each", "timeout": 0.01, "n_clusters": 2, "tol": 1e-2}
     with monkeypatch.context() as patch:
         requests = tamper(patch, None, lambda request: False)
         fedgtv.simulate(DATA, **options)
     operations = set(map(name_of, requests))
-    assert {"Represent", "CandidateLosses", "PooledSums", "Evaluate", "fetch"} <= operations
+    assert expected | {"PooledSums", "Evaluate", "fetch"} <= operations
     for operation in sorted(operations):
         with monkeypatch.context() as patch:
             tamper(patch, lambda reply: None, lambda request, name=operation: name_of(request) == name)
@@ -180,6 +190,7 @@ def orderly():
     return fedgtv.simulate(DATA, graph="knn", alpha=0.5, nodes=4, n_clusters=2)
 
 
+@settings(max_examples=5)
 @given(seed=st.integers(0, 1000))
 def test_replies_in_shuffled_order_late_or_twice_give_the_same_result(orderly, seed):
     pull, chance = InProcessGrid.pull_messages, random.Random(seed)

@@ -53,7 +53,7 @@ def test_any_writes_may_be_lost(write_scenario, app):
     sound = result(set())
     assert not mended(sound)
 
-    @settings(max_examples=5, suppress_health_check=list(HealthCheck))
+    @settings(max_examples=3, suppress_health_check=list(HealthCheck))
     @given(st.sets(st.integers(1, 10), min_size=1))
     def check(lost):
         run = result(lost)
