@@ -1,6 +1,6 @@
 """Local training: no client learns from another."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fedgtv.evaluation.tuning import Candidates
 from fedgtv.federation.clients import Clients
@@ -22,7 +22,18 @@ class Local(Baseline):
     passes: int | None = None
 
     def candidates(self, clients: Clients) -> dict[str, Candidates]:
-        return super().candidates(clients) | ({} if self.rounds else pass_candidates(clients))
+        candidates, learner = super().candidates(clients), clients.learner
+        # Least squares is worst with about as many rows as parameters. A fold has fewer, and hides that.
+        if (
+            learner.quadratic
+            and "ridge" in candidates
+            and (abs(clients.counts / learner.size - 1) < 0.2).any()
+        ):
+            ridge = candidates["ridge"]
+            candidates["ridge"] = replace(
+                ridge, values=[value for value in ridge.values if value >= ridge.first]
+            )
+        return candidates | ({} if self.rounds else pass_candidates(clients))
 
     def fit(self, clients: Clients) -> Fit:
         models = clients.new_models()
