@@ -78,7 +78,7 @@ def _change(before: Table, now: Table) -> str | None:
     def differing(part: str) -> list[str]:
         old, new = before[part], now[part]
         if before["format_version"] == 1 or "notes" in before:  # a migrated one has notes
-            old, new = _as_in_version_1(old, new)
+            new = _as_in_version_1(old, new)
         return sorted(key for key in old | new if old.get(key) != new.get(key))
 
     if before["format_version"] > FORMAT_VERSION:
@@ -92,15 +92,15 @@ def _change(before: Table, now: Table) -> str | None:
     return None
 
 
-def _as_in_version_1(old: Table, new: Table) -> tuple[Table, Table]:
-    """Both tables without what version 1 did not record: later options at their defaults, and weights."""
+def _as_in_version_1(old: Table, new: Table) -> Table:
+    """The `new` options, or digests, as version 1 would have recorded them if they mean what `old` did."""
     new = {k: v for k, v in new.items() if ADDED_OPTIONS.get(k, ()) != v and not k.startswith("tensors in")}
-    for key in old.keys() & new.keys():
-        if isinstance(old[key], dict) and isinstance(new[key], dict):
-            # A setting that only one of them has was added since, or has become automatic.
-            both = old[key].keys() & new[key].keys()
-            old, new = ({**table, key: {name: table[key][name] for name in both}} for table in (old, new))
-    return old, new
+    if isinstance(old.get("clustering"), str):  # its digest covers a later setting; its table says as much
+        new["clustering"] = old["clustering"]
+    model = old.get("model")
+    if isinstance(model, dict) and model.get("local_steps") == 5 and isinstance(new.get("model"), dict):
+        new["model"] = {"local_steps": 5} | new["model"]  # the default then, which is now left unset
+    return new
 
 
 def drop_checkpoints(folder: Path) -> None:
