@@ -66,6 +66,7 @@ def test_tuning_finds_a_ridge_as_good_as_the_best_in_hindsight(train):
     assert error(train(data, "local").parameters) < 1.1 * min(errors) < errors[0] / 3
 
 
+@pytest.mark.slow
 def test_the_demos_two_baselines_take_a_few_hundred_round_trips():
     run = fedgtv.simulate(rotated_digits(), graph="knn", alpha=0.01, n_clusters=None, baselines="auto")
     methods = run.summary["methods"]
@@ -73,6 +74,7 @@ def test_the_demos_two_baselines_take_a_few_hundred_round_trips():
     assert methods["local"]["score"] > 0.65 and methods["global"]["score"] > 0.72
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [Regression(True), Regression(False), MLP([], local_steps=1)],
@@ -86,6 +88,7 @@ def test_every_baseline_learns_with_other_kinds_of_model(data, model):
     assert max(scores[name] for name in ("local", "ditto", "ifca", "cfl", "oracle")) < scores["global"] / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [Regression(True), Regression(False)], ids=["convex", "numpy"])
 def test_the_personalised_methods_learn_with_a_model_of_ones_own(data, model):
     names = ["fedavg_ft", "pfedme", "fedamp"]
