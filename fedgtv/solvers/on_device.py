@@ -43,6 +43,6 @@ def couple_on_device(
 def _laplacian(problem: Problem) -> Tensor:
     """alpha (D - A): a row for each of the node's clients, and a column for each column of the coupling."""
     edges, own = problem.coupling.tocoo(), np.arange(problem.n_clients)
-    places = np.array([np.concatenate([edges.row, own]), np.concatenate([edges.col, own])])
-    values = np.concatenate([-edges.data, problem.degree])
+    places = torch.tensor(np.hstack([[edges.row, edges.col], [own, own]]))
+    values = torch.tensor(np.concatenate([-edges.data, problem.degree]))
     return torch.sparse_coo_tensor(places, values, edges.shape, check_invariants=True).coalesce()

@@ -60,7 +60,7 @@ CASES = {
         Case(f"MLP {width}-{hidden}-{CLASSES}", partial(mlp, width, hidden), (width,))
         for width, hidden in [(20, 16), (64, 32), (784, 32), (784, 200)]
     ],
-    "cnn": [Case("CNN, batches of 10", cnn, (1, 28, 28), clients=12, rows=300, batch=10, steps=30)],
+    "cnn": [Case("CNN, batches of 10", cnn, (1, 28, 28), clients=12, rows=200, batch=10, steps=20)],
 }
 
 

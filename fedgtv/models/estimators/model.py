@@ -88,7 +88,9 @@ class EstimatorLearner(Learner):
         class_shares.check_classes(model.class_shares, schema.n_classes)
         self.model, self.schema = model, schema
         self.shared = _drawn(model.shared, schema) if model.needs_moments else model.shared
-        self.shape = (len(self.shared), schema.n_classes) if schema.n_classes else (len(self.shared),)
+        self.shape: tuple[int, ...] = (
+            (len(self.shared), schema.n_classes) if schema.n_classes else (len(self.shared),)
+        )
         self.size, self.scale = int(np.prod(self.shape)), np.sqrt(len(self.shared))
         self.storage = Storage(self.estimator_of)
 

@@ -68,7 +68,7 @@ def named(option: str, wanted: str | Sequence[str], module: nn.Module, every_nam
     A tied weight has several names, and without `every_name` only its first counts.
     """
     first = {id(tensor): name for name, tensor in (*module.named_buffers(), *module.named_parameters())}
-    parameters = dict(module.named_parameters(remove_duplicate=not every_name))
+    parameters: Tensors = dict(module.named_parameters(remove_duplicate=not every_name))
     buffers = dict(module.named_buffers(remove_duplicate=False)) if option == "personal" else {}
     found = set()
     for name in [wanted] if isinstance(wanted, str) else wanted:

@@ -55,7 +55,9 @@ class Network:
             for tensors in (module.named_parameters, module.named_buffers)
         )
         personal = modules.named("personal", settings.personal, module, every_name)
-        trained = {name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad}
+        trained: Tensors = {
+            name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad
+        }
         self.coupled = Layout({name: tensor for name, tensor in trained.items() if name not in personal})
         if not self.coupled.end:
             raise InputError(
@@ -75,7 +77,7 @@ class Network:
             # A buffer that comes out differently each time must travel, so that all nodes agree on it.
             own |= modules.differing(constants, modules.checksums(dict(self._build()[0].named_buffers())))
         self.constants = buffers.keys() - own
-        personal_parameters = {name: tensor for name, tensor in trained.items() if name in personal}
+        personal_parameters: Tensors = {name: tensor for name, tensor in trained.items() if name in personal}
         self.private = Private(personal_parameters, buffers, own, self.recipe, self.dtype)
 
     @cached_property
