@@ -32,8 +32,8 @@ def learning_curves(study: Study, ax: Axes, metric: str, x: str, where: Where) -
         handles += ax.plot(places, line["mean"], color=colour(look), linewidth=1.2, **marks)
         ax.fill_between(places, line["low"], line["high"], color=colour(look), alpha=0.13, linewidth=0)
     log_if_wide(ax.xaxis, np.concatenate([handle.get_xdata() for handle in handles]), 50)
-    means = pd.concat(lines.values())["mean"]
-    # With few seeds a band can be far wider than the differences that the plot is about, so it is cut off.
+    # The first rounds, and the bands of few seeds, can dwarf the differences that the plot is about.
+    means = pd.concat([line["mean"].iloc[len(line) // 5 :] for line in lines.values()])
     if measure.kind == "size" and log_if_wide(ax.yaxis, means):
         ax.set_ylim(means.min() / 1.8, means.max() * 1.8)
     else:
