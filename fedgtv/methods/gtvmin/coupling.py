@@ -36,7 +36,7 @@ class Coupling:
     start: Any = None
     memberships: Array | None = None
     structure: str = "undecided"
-    counts: list[dict[str, float]] = field(default_factory=list)
+    counts: list[dict[str, Any]] = field(default_factory=list)
     record: dict[str, Any] = field(default_factory=dict)
     arrays: dict[str, Array] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)

@@ -109,7 +109,8 @@ class Proposals:
 
     @cached_property
     def attributes(self) -> Proposal:
-        return Proposal(_build(Attributes(), self.clients), self.from_evidence and self.from_evidence.start)
+        start = self.from_evidence.start if self.from_evidence else None
+        return Proposal(_build(Attributes(), self.clients), start)
 
     @cached_property
     def first(self) -> Proposal:

@@ -30,7 +30,8 @@ def select(clients: Clients, from_evidence: Coupling | None = None) -> Coupling:
             graph, start = learn_graph(clients, first_graph(clients), plan.alphas[0])
             return Coupling(graph, plan.alphas[0], start=start)
         return Coupling(first_graph(clients), plan.alphas[0])
-    clients, weights = clients.unobserved(), (None, None)
+    clients = clients.unobserved()
+    weights: tuple[Array | None, Array | None] = None, None
     scale, folds = Scale.measure(clients), validation_folds(clients)
     if not folds:
         graph = first_graph(clients)

@@ -1,6 +1,7 @@
 """Fitting one shared model, a continuum and mixtures, and deciding between them."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -71,7 +72,7 @@ class Finding:
     estimate: Estimate
     structure: str
     reason: str
-    counts: list[dict[str, float]]
+    counts: list[dict[str, Any]]
     shaped: bool = False
 
 
@@ -85,7 +86,8 @@ def compare(rounds: Rounds) -> Finding:
     single = _fit_spreads(rounds, pooled, starting_spread(family, pooled.mixture.noise))
     single, mixtures, losses = _fit_mixtures(rounds, single)
     evidence = {1: single.log_evidence} | {count: one.log_evidence for count, one in mixtures.items()}
-    count, several = _fewest(evidence), None
+    count = _fewest(evidence)
+    several: Spreads | None = None
     if count > 1:
         several = _fit_spreads(rounds, mixtures[count], mixtures[count].mixture.spread)
         evidence[count] = max(several.log_evidence, evidence[count])

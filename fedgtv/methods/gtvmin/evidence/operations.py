@@ -19,6 +19,7 @@ from fedgtv.methods.gtvmin.evidence.search import Proposal, draw_components
 from fedgtv.methods.gtvmin.evidence.structure import agreement_sums, gap_sums
 from fedgtv.methods.gtvmin.evidence.sums import mixture_sums
 from fedgtv.methods.gtvmin.keys import client_keys, uniform
+from fedgtv.models.numpy_model import NumpyLearner
 
 BATCH_NUMBERS = 2_000_000  # a node works on about this many cells of its rows at once
 Batches = list[tuple[Array, Likelihood]]
@@ -38,9 +39,9 @@ class Survey(Operation):
         keys = models.state["keys"] = client_keys(shard.rows, shard.positions, node.schema.seed)
         wild = models.state["wild"] = wild_features(learner, shard.rows, self.total_rows)
         reply: dict[str, Reduction] = {"keys": Each(keys), "wild": Each(wild)}
-        if not hasattr(node.losses, "hessians"):
+        if not isinstance(learner, NumpyLearner):
             return reply
-        everyone = UserLikelihood(Family.of(learner), learner, shard.rows, list(shard.ids))  # type: ignore[arg-type]
+        everyone = UserLikelihood(Family.of(learner), learner, shard.rows, list(shard.ids))
         return reply | _totals([everyone.survey()])
 
 
@@ -122,7 +123,9 @@ class DrawComponents(_OnBatches):
         for clients, likelihood in _or_nobody(self, self.batches(node, models)):
             for name, proposal in self.proposals.items():
                 labels, weights = (np.array(state[f"{kind} {name}"]) for kind in ("labels", "weights"))
-                used = likelihood.without_level() if name in self.own_levels else likelihood  # type: ignore[attr-defined]
+                used = likelihood
+                if name in self.own_levels and isinstance(likelihood, Gaussian):
+                    used = likelihood.without_level()
                 labels[clients], weights[clients], sums = draw_components(
                     used, Proposal(**proposal), labels[clients], weights[clients], chances[clients]
                 )
