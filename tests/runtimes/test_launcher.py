@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 import fedgtv
 from server.loopback import CONNECTION, loopback
 
-FEW_ROUNDS = {"model": "linear", "max_rounds": 2, "n_clusters": "none"}
+FEW_ROUNDS = {"model": "linear", "solver": "fedrelax", "max_rounds": 2, "n_clusters": "none"}
 CERTIFICATES = """
 openssl req -x509 -newkey rsa:2048 -nodes -days 365 -subj /CN=authority -keyout ca.key -out ca.crt
 openssl req -x509 -newkey rsa:2048 -nodes -days 365 -subj /CN=superlink -keyout link.key -out link.crt \
