@@ -58,6 +58,7 @@ nav:
       - graph-files.md
   - Learning:
       - automatic.md
+      - classifiers.md
       - graphs.md
       - solvers.md
       - models.md
