@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from sklearn.metrics import adjusted_rand_score, normalized_mutual_info_score
 
 from fedgtv.arrays import Array
 from fedgtv.evaluation.metrics import DEFAULTS, METRICS, Metric, choose_metrics, summarise
@@ -120,6 +119,9 @@ def recovery(
 ) -> dict[str, float]:
     if labels is None or truth is None:
         return {}
+    # Imported here, since a node starts sooner without scikit-learn.
+    from sklearn.metrics import adjusted_rand_score, normalized_mutual_info_score
+
     labels, truth = labels[among], np.unique(truth, return_inverse=True)[1][among]
     return {"ari": adjusted_rand_score(truth, labels), "nmi": normalized_mutual_info_score(truth, labels)}
 
