@@ -55,6 +55,7 @@ nav:
   - Data:
       - data.md
       - datasets.md
+      - units.md
       - graph-files.md
   - Learning:
       - automatic.md
