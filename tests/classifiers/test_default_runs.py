@@ -124,3 +124,11 @@ def test_a_candidate_that_is_catching_up_is_kept():
 def test_no_pattern_of_layers_is_tried_twice(n_blocks):
     patterns = np.array(list(layer_patterns(n_blocks).values()))
     assert len(np.unique(patterns, axis=0)) == len(patterns)
+
+
+@pytest.mark.slow
+def test_a_network_finds_its_clusters_when_clients_take_turns_on_two_nodes():
+    pytest.importorskip("torch")
+    data = rotated_digits(6, 2, 80)
+    run = fedgtv.simulate(data, conditions={"participation": 0.6}, nodes=2, **SHORT)
+    assert ari(data, run) == 1 and run.summary["methods"]["gtvmin"]["score"] > 0.8

@@ -9,15 +9,18 @@ from fedgtv.methods.gtvmin.classifiers.partitions import propose
 from fedgtv.methods.gtvmin.classifiers.shares import with_fitted_shares
 from fedgtv.methods.gtvmin.coupling import Coupling
 from fedgtv.models.linear_losses import LinearLearner
+from fedgtv.solvers.conjugate_gradient import ConjugateGradient
 
 __all__ = ["learn", "suits", "with_fitted_shares"]
 
 
 def suits(clients: Clients) -> bool:
     """Whether `learn` can choose the coupling: for a classifier, with rows enough for validation."""
-    learner = clients.learner
+    learner, plan = clients.learner, clients.plan
     is_network = not learner.convex and "reach" in learner.offers
-    known = isinstance(learner, LinearLearner) or is_network
+    # Only conjugate gradient solves a linear model's tight coupling in few rounds.
+    is_solvable = not plan.conditions and isinstance(plan.solver, ConjugateGradient | None)
+    known = is_network or (isinstance(learner, LinearLearner) and is_solvable)
     return clients.schema.task == "classification" and known and bool(clients.folds(1))
 
 
