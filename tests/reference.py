@@ -36,7 +36,7 @@ def ragged_problem(seed=0, n=8, d=3, classes=0, most_rows=8):
 
 
 def dense_solution(problem, alpha, weights=None, ridge=0.0, intercept=False, metric=None, rescale=False):
-    """The normal equations of least squares with the squared penalty. `rescale` suits uneven, regular ones."""
+    """The normal equations of least squares with the squared penalty. `rescale` suits uneven ones."""
     Xs = [np.column_stack([X, np.ones(len(X))]) if intercept else X for X in problem.Xs]
     n, d = len(Xs), Xs[0].shape[1]
     system = alpha * np.kron(np.diag(problem.A.sum(axis=1)) - problem.A, _matrix(metric, d))

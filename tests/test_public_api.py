@@ -19,7 +19,8 @@ import fedgtv
 
 data = fedgtv.datasets.clustered_regression(n_clients=20)
 run = fedgtv.simulate(data, alpha=0.1, conditions={"dropout": 0.1}, evaluate_every=5)
-print(run.curves, run.baselines["local"].predict(0, []), fedgtv.load_run("a").clusters, fedgtv.methods.Ditto())
+print(run.curves, run.baselines["local"].predict(0, []), fedgtv.load_run("a").clusters)
+fedgtv.methods.Ditto(strength=0.1)
 fedgtv.simulat(data)  # wrong
 fedgtv.simulate(data, conditons={})  # wrong
 print(run.clusterz)  # wrong
