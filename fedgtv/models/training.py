@@ -46,6 +46,8 @@ class Training(class_shares.SkewAware):
     def __post_init__(self) -> None:
         if not (self.loss is None or callable(self.loss) or self.loss in LOSS_TASKS):
             raise unknown("loss", self.loss, LOSS_TASKS)
+        if isinstance(self.loss, type):
+            raise InputError(f"loss is a class; pass an instance of it, as in {self.loss.__name__}()")
         if not (isinstance(self.optimizer, str) or callable(self.optimizer)):
             raise InputError(
                 "optimizer must be a name, a class, or a function from parameters to an optimiser"

@@ -136,7 +136,10 @@ class TrainedModels:
         learner = self.model.encoded(self._results.encoding).prepare(self._results.schema)
         size = self._trained.arrays["parameters"].shape[1]
         if (learner := learner.for_stored(size)).size != size:
-            raise InputError(f"this model has {learner.size:,} coupled parameters, but the run has {size:,}")
+            raise InputError(
+                f"this model has {learner.size:,} coupled parameters, but the run has {size:,}; "
+                "give it the run's settings, such as `personal` and `frozen`"
+            )
         mixture = self._trained.arrays.get("mixture_weights")
         return learner if mixture is None else MixtureLearner(learner, mixture.shape[1])
 

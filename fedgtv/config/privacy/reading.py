@@ -100,7 +100,9 @@ def read_private_table(
     counts = np.bincount(table.owner, minlength=len(table.client_ids))
     layout = Layout(str(table.client), str(target), columns, (), notation, time is not None)
     rows = Rows(np.column_stack(values)[order], y[order], counts)
-    data = FederatedData(table.client_ids, rows, task=task, layout=layout, **public)
+    # A private run drops the data's notes, so only one that forgot `privacy` shows this.
+    notes = ["The table was read for a private run. Without the option `privacy`, a run has no guarantee."]
+    data = FederatedData(table.client_ids, rows, task=task, layout=layout, notes=notes, **public)
     return data.hold_out(test_share, seed)
 
 

@@ -162,7 +162,8 @@ class EdgeTable:
         if len(ends) < 2 or len(weights) > 1 or (len(others) > 2 and not named):
             raise InputError(
                 f"{self.name} has the columns {some(rows)}; "
-                "call them source, target and optionally weight, or give --edge-columns"
+                "call them source, target and optionally weight, or give --edge-columns; "
+                "for a table with a row for each point, give --features"
             )
         for column in others:
             if not weights and column not in ends and _key(column) != "id" and _is_number(rows[column]).all():

@@ -61,7 +61,8 @@ class Network:
         self.coupled = Layout({name: tensor for name, tensor in trained.items() if name not in personal})
         if not self.coupled.end:
             raise InputError(
-                "the module has no parameter left to couple; for purely local training set alpha=0"
+                "the module has no parameter left to couple; drop a layer from `personal` or `frozen`, "
+                "and for purely local training set alpha=0"
             )
         plain = isinstance(settings.optimizer, str) and settings.optimizer.casefold() == "sgd"
         with self.seeded(), warnings.catch_warnings():  # an optimiser imports SymPy, which adds a filter

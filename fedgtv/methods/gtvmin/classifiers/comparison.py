@@ -56,6 +56,8 @@ def compare(inner: Clients, held_out: Array, candidates: Sequence[Candidate]) ->
 
     `inner` leaves out the fold whose rows `held_out` counts.
     """
+    limit = inner.plan.options.max_rounds or MOST_ROUNDS
+    most = min(max(limit, 2 * ROUNDS_BETWEEN_CHECKS), MOST_ROUNDS)  # a trend takes two checks
 
     def train_and_check(state: Tree) -> Tree:
         left = [one for one in candidates if one.name in state["sums"]]
@@ -68,9 +70,11 @@ def compare(inner: Clients, held_out: Array, candidates: Sequence[Candidate]) ->
         sums = {one.name: column for one, column in zip(left, columns, strict=True)}
         losses = {name: [rounds, float(column.sum() / held_out.sum())] for name, column in sums.items()}
         if state["rounds"]:
-            sums = {name: sums[name] for name in sums if not is_beaten(name, sums, state["sums"], rounds)}
+            sums = {
+                name: sums[name] for name in sums if not is_beaten(name, sums, state["sums"], rounds, most)
+            }
         changes = {"centres": centres, "reach": reach, "rounds": rounds, "losses": state["losses"] | losses}
-        return state | changes | {"sums": sums, "done": len(sums) == 1 or rounds >= MOST_ROUNDS}
+        return state | changes | {"sums": sums, "done": len(sums) == 1 or rounds >= most}
 
     initial = inner.learner.initial()
     start = {
@@ -78,20 +82,24 @@ def compare(inner: Clients, held_out: Array, candidates: Sequence[Candidate]) ->
         "centres": {one.name: np.tile(initial, (one.labels.max() + 1, 1)) for one in candidates},
         "sums": {one.name: np.zeros(len(held_out)) for one in candidates},
     }
-    end = inner.repeat("couplings", start | {"rounds": 0, "reach": 1.0, "losses": {}}, train_and_check)
+    end = inner.repeat(
+        f"couplings-{most}", start | {"rounds": 0, "reach": 1.0, "losses": {}}, train_and_check
+    )
     left = [one for one in candidates if one.name in end["sums"]]
     losses = {one.name: tuple(end["losses"][one.name]) for one in candidates}
     return Outcome(left, losses, end["reach"], end["centres"], end["models"])
 
 
-def is_beaten(name: str, now: dict[str, Array], before: dict[str, Array], rounds: int) -> bool:
+def is_beaten(
+    name: str, now: dict[str, Array], before: dict[str, Array], rounds: int, most: int = MOST_ROUNDS
+) -> bool:
     """Whether a rival is ahead and would stay so, extrapolating their gap in the log of the rounds.
 
     Personal layers learn sooner than shared ones, so an early lead alone says little. A simpler rival need
     only be ahead. Any other must be so by two standard errors, or by one at the last check.
     """
     onwards = np.log(HORIZON / rounds) / np.log(rounds / (rounds - ROUNDS_BETWEEN_CHECKS))
-    order, bar = list(now), CLEAR if rounds < MOST_ROUNDS else DOUBTFUL
+    order, bar = list(now), CLEAR if rounds < most else DOUBTFUL
     for rival in order:
         gap, earlier = (now[name] - now[rival]).sum(), (before[name] - before[rival]).sum()
         ahead = (

@@ -3,6 +3,7 @@
 import numpy as np
 
 from fedgtv.arrays import Array
+from fedgtv.errors import some
 from fedgtv.federation.clients import Clients
 from fedgtv.methods.gtvmin.classifiers import findings
 from fedgtv.methods.gtvmin.classifiers.comparison import (
@@ -27,7 +28,9 @@ def learn_network(clients: Clients, partitions: Partitions) -> Coupling:
     labels, counts, notes = _clusters(inner, held_out, partitions, np.full(len(blocks), TIGHT))
     outcome = compare(inner, held_out, [Candidate(name, labels, pulls) for name, pulls in patterns.items()])
     clients.history.phase = "averaging"
-    start = clients.checkpointed("averaging", lambda: {"models": train_winner(clients, outcome)})["models"]
+    start = clients.checkpointed(
+        f"averaging-{clients.plan.options.max_rounds}", lambda: {"models": train_winner(clients, outcome)}
+    )["models"]
     winner = outcome.winner
     penalty_weights = np.ones(clients.learner.size)
     for block, pull in zip(blocks.values(), winner.pulls, strict=True):
@@ -52,7 +55,12 @@ def learn_network(clients: Clients, partitions: Partitions) -> Coupling:
                 {"coupling": name, "rounds": r, "loss": loss} for name, (r, loss) in outcome.losses.items()
             ],
         },
-        notes=[*notes, _verdict(outcome), *findings.notes_on_loners(clients, labels)],
+        notes=[
+            *notes,
+            _verdict(outcome),
+            *_personal_layers(list(blocks), winner.pulls),
+            *findings.notes_on_loners(clients, labels),
+        ],
     )
 
 
@@ -93,6 +101,16 @@ def layer_patterns(n_blocks: int) -> dict[str, Array]:
         "every layer loosely coupled": np.full(n_blocks, LOOSE),
         "every layer personal": np.full(n_blocks, FREE),
     }
+
+
+def _personal_layers(names: list[str], pulls: Array) -> list[str]:
+    """The last coupled layer need not be the module's last, so a note says which were meant."""
+    personal = [name for name, pull in zip(names, pulls, strict=True) if pull == FREE]
+    return (
+        [f"Of the coupled layers, it left {some(personal)} personal."]
+        if 0 < len(personal) < len(names)
+        else []
+    )
 
 
 def _verdict(outcome: Outcome) -> str:
