@@ -2,6 +2,7 @@
 
 import networkx as nx
 import numpy as np
+import pandas as pd
 import pytest
 
 import fedgtv
@@ -56,3 +57,21 @@ def test_data_of_another_kind_is_refused():
 def test_a_count_of_clusters_that_the_run_replaces_gets_a_warning():
     with pytest.warns(fedgtv.FedGTVWarning, match="set n_clusters=4"):
         fedgtv.simulate(clustered_regression(6, 2, 2, 5), graph="knn", alpha=1, clustering={"n_clusters": 4})
+
+
+def test_client_weights_with_ids_are_matched_by_id():
+    data, weights = clustered_regression(6, 2, 2, 5), np.arange(1.0, 7)
+    options = {"graph": "knn", "alpha": 0.1, "n_clusters": None}
+    reversed_series = pd.Series(weights, data.client_ids)[::-1]
+    for given in (reversed_series, reversed_series.to_dict()):
+        assert (fedgtv.simulate(data, client_weights=given, **options).client_weights == weights).all()
+    with pytest.raises(fedgtv.InputError, match="no entry for client '5'"):
+        fedgtv.simulate(data, client_weights=reversed_series[1:], **options)
+
+
+def test_a_single_client_gets_the_standard_errors_of_least_squares():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(200, 3))
+    y = 2 * X[:, 0] + 0.1 * rng.normal(size=200)
+    errors = fedgtv.simulate(fedgtv.FederatedData.from_arrays([X], [y])).coefficients()["std_error"]
+    np.testing.assert_allclose(errors, 0.1 / np.sqrt(200), rtol=0.25)

@@ -292,7 +292,7 @@ class Clients(View):
             client_weights = options.client_weights
         return (
             checked_penalty_weights(penalty_weights, self.learner),
-            checked_client_weights(client_weights, self.n_clients),
+            checked_client_weights(client_weights, self.roster.ids),
         )
 
     def place_for(self, graph: sparse.csr_array | None) -> None:

@@ -1,14 +1,17 @@
 """The weights of the objective: M in the penalty, and a factor on each client's loss."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy import linalg
 
 from fedgtv.arrays import Array
-from fedgtv.errors import InputError
+from fedgtv.data.ids import id_texts
+from fedgtv.errors import InputError, some
 from fedgtv.models.base import Learner, Shard
 
 ASYMMETRY = 1e-6  # relative to the diagonal; an inverse that was computed is not exactly symmetric
@@ -74,10 +77,21 @@ def checked_penalty_weights(weights: Any, learner: Learner) -> Array | None:
     return None if M.ndim == 1 and (M == 1).all() else M
 
 
-def checked_client_weights(weights: Any, n_clients: int) -> Array | None:
-    """`weights` as a (clients,) array without negative entries; None where they are all 1."""
+def checked_client_weights(weights: Any, ids: Sequence[Any]) -> Array | None:
+    """`weights` as a (clients,) array without negative entries; None where they are all 1.
+
+    A dict or a Series is matched to the clients by id, unless the Series has only its default index.
+    """
     if weights is None:
         return None
+    n_clients = len(ids)
+    unlabelled = isinstance(weights, pd.Series) and weights.index.equals(pd.RangeIndex(len(weights)))
+    if isinstance(weights, Mapping | pd.Series):
+        by_id = dict(zip(id_texts(list(weights.keys())), dict(weights).values(), strict=False))
+        if not (missing := [text for text in id_texts(ids) if text not in by_id]):
+            weights = [by_id[text] for text in id_texts(ids)]
+        elif not unlabelled:
+            raise InputError(f"client_weights has no entry for client {some(missing)}")
     factors = _numbers("client_weights", weights)
     if factors.shape != (n_clients,):
         raise InputError(
@@ -112,7 +126,10 @@ def _positive_definite(M: Array) -> Array:
     try:
         np.linalg.cholesky(M)
     except np.linalg.LinAlgError:
-        raise InputError("the matrix of penalty_weights must be positive definite") from None
+        raise InputError(
+            "the matrix of penalty_weights must be positive definite; if it is from a run on columns "
+            "whose means dwarf their spread, rounding has spoilt it, so centre those columns"
+        ) from None
     return M
 
 

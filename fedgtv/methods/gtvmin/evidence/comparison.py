@@ -82,6 +82,7 @@ def compare(rounds: Rounds) -> Finding:
     origin = Mixture(np.zeros((1, family.size)), np.ones(1), np.zeros(family.size), *noise, True)
     (pooled,) = rounds.fit([Estimate.starting_at(origin)], 2 if family.exact else 30)
     if n < 2:
+        (pooled,) = rounds.fit([pooled])  # no later fit will settle its noise level
         return Finding(pooled, "undecided", "only one client has rows to learn from", [])
     single = _fit_spreads(rounds, pooled, starting_spread(family, pooled.mixture.noise))
     single, mixtures, losses = _fit_mixtures(rounds, single)
@@ -123,6 +124,10 @@ def _decide(rounds: Rounds, single: Spreads, several: Spreads | None) -> Finding
     if gain <= SOME:
         if rows < 2 * rounds.family.size:
             return finding(single.none, "undecided", f"{rows} rows are too few to tell")
+        if rows == n:
+            return finding(
+                single.none, "undecided", f"{differ}, and one row each cannot tell levels from noise"
+            )
         return finding(single.none, "shared", f"{differ}, where {SOME:.1f} would be needed")
     if several is None or several.best().count == 1:
         if gain < STRONG:
@@ -136,7 +141,9 @@ def _decide(rounds: Rounds, single: Spreads, several: Spreads | None) -> Finding
     shaped = lead > SHAPED * n
     if gap > -SOME:
         reason = f"{leads}, but the rows do not show whether there are gaps between them"
-        return finding(mixture if shaped or gap > 0 else single.best(), "undecided", reason, shaped)
+        if shaped or gap > 0:
+            return finding(mixture, "undecided", reason, shaped)
+        return finding(single.best(), "undecided", f"{reason}, and lean against that, so one cluster is kept")
     reason = f"{leads}, but there are no gaps between them"
     return finding(mixture if shaped else single.best(), "continuum", reason, shaped)
 

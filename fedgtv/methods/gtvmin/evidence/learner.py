@@ -178,5 +178,5 @@ def _notes(clients: Clients, finding: Finding, unlike: Array, wild: Array, liste
             names = some(clients.roster.ids[client] for client in np.flatnonzero(marked))
             notes.append(f"Client {names} has {cause}, so it has no say in their models. Check its data.")
     if unsure := int((listening & ~unlike).sum()):
-        notes.append(f"Unsure of their cluster: {unsure:,} clients, who each listen to every plausible one.")
+        notes.append(f"Clients unsure of their cluster: {unsure:,}. Each listens to every plausible one.")
     return notes
