@@ -87,7 +87,8 @@ def train_baseline(clients: Clients, name: str, method: Method) -> Outcome:
     outcome = _fetched(clients, fit)
     if fit.clusters is not None:
         outcome["arrays"]["clusters"] = fit.clusters
-    return _scored(clients, fit, outcome, fit.clusters, cost)
+    notes = [note if name in note else f"{name}: {note}" for note in fit.notes]
+    return _scored(clients, fit, outcome, fit.clusters, cost) | {"notes": notes}
 
 
 def _main(clients: Clients, name: str, method: Method) -> Outcome:
@@ -144,7 +145,6 @@ def _fetched(clients: Clients, fit: Fit, measuring: Sequence[Operation] = ()) ->
     return {
         "arrays": fit.arrays | {"parameters": fetched.parameters, "private": fetched.personal},
         "exported": fetched.exported and [np.frombuffer(item, np.uint8) for item in fetched.exported],
-        "notes": fit.notes,
     }
 
 

@@ -175,6 +175,8 @@ class Plan:
         name = graph.get("name") if isinstance(graph, Mapping) else graph
         if isinstance(name, str):
             graph = plugins.resolve("graph", graph, GRAPHS)
+        if isinstance(graph, type) and hasattr(graph, "update"):  # a graph learner's class
+            graph = plugins.construct("graph", graph, {})
         self.learned = graph if isinstance(graph, Learned) else None
         if self.learned:
             graph = "knn" if self.learned.start is None else self.learned.start

@@ -35,6 +35,10 @@ class Curve:
     def stopped(self) -> bool:
         return bool(self._state["stopped"])
 
+    @property
+    def stopped_after(self) -> int:
+        return int(self._state["stopped"])
+
     def begin(self) -> None:
         if not self._state["begun"]:
             self._state.update(begun=True, rounds_before=self.history.rounds)
@@ -42,7 +46,7 @@ class Curve:
     def after_round(self, models: Models) -> None:
         records, every = self._state["records"], self.clients.plan.evaluate_every
         if every and self.round // every > (records[-1]["round"] if records else 0) // every:
-            self._state["stopped"] |= self._record(models)
+            self._state["stopped"] = self._record(models) and self.round
 
     def finish(self, models: Models) -> None:
         """The curve ends at the models that the method returns."""

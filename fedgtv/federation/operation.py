@@ -87,6 +87,8 @@ def operation_name(kind: type) -> str:
 
 
 def fields_of(operation: Operation, n_clients: int) -> dict[str, Any]:
+    if isinstance(operation, type):
+        raise InputError(f"pass an operation and not its class: {operation.__name__}(...)")
     if not isinstance(operation, Operation) or (vars(operation) and not dataclasses.is_dataclass(operation)):
         raise InputError(f"{type(operation).__name__} must be a dataclass that derives from Operation")
     declared = dataclasses.fields(operation) if dataclasses.is_dataclass(operation) else ()

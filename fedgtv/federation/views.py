@@ -25,6 +25,9 @@ class Observer(Protocol):
     """Follows a method's final training, as its curve does."""
 
     @property
+    def round(self) -> int: ...
+
+    @property
     def stopped(self) -> bool: ...
 
     def begin(self) -> None: ...

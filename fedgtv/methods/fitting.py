@@ -5,7 +5,7 @@ from typing import Any
 
 from fedgtv.errors import InputError
 from fedgtv.evaluation.curves import Curve
-from fedgtv.evaluation.tuning import tune
+from fedgtv.evaluation.tuning import Candidates, tune
 from fedgtv.federation.clients import Clients
 from fedgtv.federation.handles import Models
 from fedgtv.methods.base import Fit, Method
@@ -20,13 +20,19 @@ def train(clients: Clients, name: str, method: Method) -> tuple[Fit, int]:
         raise InputError(
             f"the method {name!r} lists candidates for {setting!r}, which is none of its settings"
         )
-    unset = {setting: values for setting, values in listed.items() if getattr(method, setting) is None}
+    unset = {
+        setting: values if isinstance(values, Candidates) else Candidates(values)
+        for setting, values in listed.items()
+        if getattr(method, setting) is None
+    }
     chosen = tune(clients, lambda fold, setting: _fit(fold, method, setting).models, unset)
     curve = Curve(clients, name)
     fit = _fit(replace(clients, observer=curve), method, chosen)
     curve.finish(fit.models)
     if curve.stopped:
-        fit = replace(fit, notes=[*fit.notes, f"A callback stopped {name} after round {curve.round:,}."])
+        fit = replace(
+            fit, notes=[*fit.notes, f"A callback stopped {name} after round {curve.stopped_after:,}."]
+        )
     return replace(fit, settings=given_settings(method) | chosen | fit.settings), curve.round
 
 
@@ -37,4 +43,4 @@ def _fit(clients: Clients, method: Method, setting: dict[str, Any]) -> Fit:
         raise InputError(
             f"{type(method).__name__}.fit must return Fit(models), with a handle from new_models"
         )
-    return fit
+    return replace(fit, notes=[fit.notes]) if isinstance(fit.notes, str) else fit

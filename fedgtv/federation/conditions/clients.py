@@ -67,12 +67,13 @@ class FaultyClients(Clients):
         start = self.learner.initial()
         pieces = math.ceil(start.nbytes / self.conditions.message_bytes(start.size, start.itemsize))
         waiting, rounds = np.flatnonzero(clients), 0
+        now = self.observer.round if self.observer else self.history.rounds  # the method's own clock
         missing = np.full(len(waiting), pieces)
         while len(waiting):
             span = min(
                 max(DRAWS_AT_ONCE // len(waiting), 1), math.ceil(4 * pieces * (1 + self.conditions.lag))
             )
-            times = self.history.rounds + rounds + np.arange(1, span + 1)
+            times = now + rounds + np.arange(1, span + 1)
             left = missing - np.cumsum(self._reached(waiting, times[:, None])[0], axis=0)
             unfinished = left[-1] > 0
             rounds += span if unfinished.any() else int((left > 0).any(axis=1).sum()) + 1
