@@ -63,7 +63,7 @@ def run(
         table = {"data": {"path": str(source), "test_share": TEST_SHARE}}
     names = features and [name.strip() for name in next(csv.reader([features], skipinitialspace=True))]
     columns = {"client": client, "target": target, "features": names, "group": group, "time": time}
-    reading = {"categorical": categorical, "missing": missing or None, "encoding": encoding}
+    reading: dict[str, Any] = {"categorical": categorical, "missing": missing or None, "encoding": encoding}
     reading |= {} if header else {"header": False}
     for name, value in (columns | reading | {"task": task, "test_share": test_share}).items():
         if value is not None and source is None:

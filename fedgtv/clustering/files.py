@@ -10,10 +10,10 @@ from scipy import sparse
 from sklearn.preprocessing import StandardScaler
 
 from fedgtv.data.cells import holds_dates, holds_only_text, locate, parse_numbers, to_numbers
-from fedgtv.data.columns import holds_lists, names_rows, why_an_id
+from fedgtv.data.columns import holds_lists, why_an_id
 from fedgtv.data.ids import check_distinct, label_text, look_alikes
 from fedgtv.data.io.edges import read_graph_file
-from fedgtv.data.io.files import TextOptions, as_text, find_column, is_typed, name_key, read_lines
+from fedgtv.data.io.files import TextOptions, as_text, find_column, is_typed, name_key, names_rows, read_lines
 from fedgtv.data.io.headers import header_looks_like_data, no_header_error
 from fedgtv.errors import FedGTVWarning, InputError, some
 

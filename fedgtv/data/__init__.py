@@ -2,8 +2,8 @@
 
 from fedgtv.data.encoding import Encoding
 from fedgtv.data.federated import FederatedData
-from fedgtv.data.io.leaf import read_leaf
-from fedgtv.data.io.reading import read_table
+from fedgtv.data.leaf import read_leaf
+from fedgtv.data.reading import read_table
 from fedgtv.data.rows import Rows
 
 __all__ = ["Encoding", "FederatedData", "Rows", "read_leaf", "read_table"]

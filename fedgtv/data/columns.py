@@ -9,7 +9,7 @@ import pandas as pd
 from fedgtv.arrays import Array
 from fedgtv.data import cells
 from fedgtv.data.ids import label_text
-from fedgtv.data.io.files import name_key
+from fedgtv.data.io.files import name_key, names_rows
 from fedgtv.data.limits import MAX_CATEGORIES
 from fedgtv.errors import InputError
 
@@ -18,7 +18,6 @@ FEWEST_NUMBERED = 100  # rows; fewer consecutive numbers may well be a feature
 FEWEST_NUMBERED_FIRST = 20  # where they count from the top of the first column
 MAX_CODED_LEVELS = 20
 _ID_NAME = re.compile(r"(.* )?id")
-_ROW_NAME = re.compile(r"index|row[ .]?(names?|numbers?|num|no|id)?|unnamed: [\d.]+|\.\.\.1|level 0")
 _COUNTER_NAME = re.compile(r"#|(no|nr|num|number|obs|observation|case|record|idx|serial|s\.? ?no)\.?")
 _LIST = r"(?s)\[.*[,; ].*\]|\(.*,.*\)|\{.*,.*\}"
 _RANGE = (
@@ -119,11 +118,6 @@ def holds_lists(raw: pd.Series) -> bool:
         return False
     sample = cells.sample_of(raw)
     return 2 * sample.str.fullmatch(_LIST).sum() > len(sample) and sample.nunique() > len(sample) / 2
-
-
-def names_rows(name: object) -> bool:
-    """Whether this is what R, pandas or a spreadsheet's user calls a column of row names or numbers."""
-    return bool(_ROW_NAME.fullmatch(name_key(name)))
 
 
 def why_an_id(raw: pd.Series, values: Array, first: bool) -> str | None:

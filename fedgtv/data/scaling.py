@@ -30,7 +30,8 @@ class Scaling:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:
-        return cls(**stored | {name: np.array(stored[name], float) for name in ("centres", "scales")})
+        arrays: dict[str, Any] = {name: np.array(stored[name], float) for name in ("centres", "scales")}
+        return cls(**stored | arrays)
 
     def without_feature_centres(self) -> Self:
         """The map that turns each parameter into one other, and mixes none."""

@@ -31,7 +31,7 @@ def by_few_classes(rng: np.random.Generator, stock: Array, per_client: int, size
         holders += holds[client]
     quotas = largest_remainders(sizes.sum(), stock)
     if (quotas < holders).any():
-        label = (holders - quotas).argmax()
+        label = int((holders - quotas).argmax())
         raise InputError(
             f"a class with {quotas[label]:,} training rows cannot go to {holders[label]:,} clients; "
             "lower classes_per_client or n_clients, or raise n_rows"

@@ -1,7 +1,7 @@
 """Metrics as sums over a client's rows, so that a node reports numbers and never a row."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from inspect import signature
 from typing import Any
@@ -190,7 +190,7 @@ def choose_metrics(specs: Any, task: str) -> list[Metric]:
 def _from_spec(spec: Any, task: str, name: str | None = None) -> Metric:
     found = plugins.resolve("metric", spec, METRICS)
     if isinstance(found, Metric):
-        return found if name is None else Metric(**vars(found) | {"name": name})
+        return found if name is None else replace(found, name=name)
     if not callable(found):
         raise InputError(f"a metric is a name or a function of (truth, predictions), not {spec!r}")
     own_name = getattr(getattr(found, "func", found), "__name__", type(found).__name__)
@@ -212,7 +212,12 @@ def _call(function: Callable[..., Any], name: str, seen: Predictions, probabilit
     values = np.full(rows.n_clients, np.nan)
     for client in np.flatnonzero(rows.counts):
         own = slice(*rows.offsets[client : client + 2])
-        value = function(seen.truth[own].copy(), outputs[own].copy())
+        try:
+            value = function(seen.truth[own].copy(), outputs[own].copy())
+        except ValueError as error:
+            raise InputError(
+                f"the metric {name!r} failed on one client's rows, which may lack a class: {error}"
+            ) from error
         if np.ndim(value) or np.asarray(value).dtype.kind not in "biuf":
             raise InputError(f"the metric {name!r} must return one number, not {value!r}")
         values[client] = value

@@ -38,7 +38,7 @@ class Request(ABC):
 
     @classmethod
     def from_payload(cls, payload: Payload) -> "Request":
-        fields = {key: Scope(**value) if key == "scope" else value for key, value in payload.items()}
+        fields: Payload = {key: Scope(**value) if key == "scope" else value for key, value in payload.items()}
         return cls.kinds[fields.pop("operation")](**fields)
 
 

@@ -91,7 +91,7 @@ def fields_of(operation: Operation, n_clients: int) -> dict[str, Any]:
         raise InputError(f"pass an operation and not its class: {operation.__name__}(...)")
     if not isinstance(operation, Operation) or (vars(operation) and not dataclasses.is_dataclass(operation)):
         raise InputError(f"{type(operation).__name__} must be a dataclass that derives from Operation")
-    declared = dataclasses.fields(operation) if dataclasses.is_dataclass(operation) else ()
+    declared: Any = dataclasses.fields(operation) if dataclasses.is_dataclass(operation) else ()
     fields = {field.name: getattr(operation, field.name) for field in declared if field.init}
     for name, value in fields.items():
         rows = value.picks if isinstance(value, Lookup) else value

@@ -119,7 +119,7 @@ class Fetch(Request, name="fetch"):
             return {"parameters": parameters, "personal": models.personal[:, :0]}
         clients.losses.private = models.personal.copy()
         exported = clients.losses.export(models.parameters)
-        items = exported and [np.frombuffer(item, np.uint8) for item in exported]
+        items = [np.frombuffer(item, np.uint8) for item in exported] if exported else None
         return {"parameters": parameters, "personal": models.personal, "exported": items}
 
 

@@ -120,6 +120,7 @@ class CFL(Pooling):
 
     def _leaving(self, mean: Array, updates: Array) -> list[int]:
         """One side of the cut whose largest cosine across is least, if the thresholds allow a split."""
+        assert self.eps1 is not None and self.eps2 is not None
         lengths = np.linalg.norm(updates, axis=1)
         if len(updates) < 2 or np.linalg.norm(mean) >= self.eps1 or lengths.max() <= self.eps2:
             return []

@@ -26,7 +26,7 @@ def gram_solver(B: Array, diagonal: Array) -> Solve:
     if B.shape[1] >= B.shape[2]:
         return _in_feature_space(B, diagonal)
     return _by_case(
-        diagonal.any(axis=1),
+        np.asarray(diagonal.any(axis=1)),
         lambda some: with_lifted_last(diagonal[some], lambda lifted: _in_row_space(B[some], lifted)),
         lambda some: _pseudo_inverse(B[some]),
     )

@@ -171,7 +171,7 @@ def _solve_weighted(
     if (scaling := norm.scaling) and isinstance(learner, LinearLearner):
         shard = replace(losses.shard, rows=scaling.rows(losses.shard.rows))
         losses, others = (
-            learner.standardised(centred=scaling.centres.any()).losses(shard),
+            learner.standardised(centred=bool(scaling.centres.any())).losses(shard),
             scaling.standardise(others),
         )
     metric = Metric(norm.weights)

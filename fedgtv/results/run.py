@@ -72,7 +72,7 @@ class Run(TrainedModels):
         self.total_rounds: int = self.summary["total_rounds"]
         self.converged: bool = self.summary["converged"]
         self.clusters = results.columns.get("cluster")
-        self.plain_clusters: Array | None = results.columns.get("plain_cluster")
+        self.plain_clusters: Array | Any = results.columns.get("plain_cluster")
 
     @property
     def penalty_weights(self) -> Array:
@@ -86,7 +86,7 @@ class Run(TrainedModels):
         return self._results.arrays.get("client_weights", np.ones(len(self.client_ids)))
 
     @property
-    def cluster_parameters(self) -> Array | None:
+    def cluster_parameters(self) -> Array | Any:
         """(clusters, size): one model for each of `clusters`, trained on all its members' rows."""
         return self._results.arrays.get("cluster_parameters") if self._learner.parametric else None
 

@@ -19,6 +19,7 @@ from fedgtv.models.mixture import MixtureLearner
 from fedgtv.results.predictions import Predictor
 
 
+# `Array | Any` marks what is None only in special runs, so that editors ask for no check.
 class TrainedModels:
     """A model for each client, from one method. A `Run` is one, and so is each of `Run.baselines`.
 
@@ -38,11 +39,11 @@ class TrainedModels:
         self.method: str = method
         self.model: Model = model
         self.client_ids: list[Any] = results.ids
-        self.clusters: Array | None = trained.arrays.get("clusters")
+        self.clusters: Array | Any = trained.arrays.get("clusters")
         self.settings: dict[str, Any] = results.summary["methods"][method].get("settings", {})
 
     @property
-    def parameters(self) -> Array | None:
+    def parameters(self) -> Array | Any:
         """(clients, size), in the model's units; None for models coupled through predictions."""
         return self._trained.arrays["parameters"] if self._learner.parametric else None
 

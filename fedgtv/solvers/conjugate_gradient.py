@@ -224,7 +224,8 @@ def _after_check(progress: Progress, may_refine: bool) -> Scalars | None:
 
 def _after_iteration(progress: Progress, may_refine: bool) -> Scalars:
     sums, memory, coarse = progress.sums, progress.memory, progress.coarse
-    scale, order, rz = Scale.of(progress.tol, memory["baseline"]), {}, sums["rz"]
+    scale, rz = Scale.of(progress.tol, memory["baseline"]), sums["rz"]
+    order: Scalars = {}
     # In exact arithmetic z'Ap is p'Ap, and rz is as predicted. Otherwise rounding has used up this pass.
     sound = abs(rz - memory["next rz"]) < SOUND * rz and abs(sums["zAp"] - sums["pAp"]) < SOUND * sums["pAp"]
     if min(rz, sums["pAp"]) <= 0 or (memory["lengths"] and not sound):

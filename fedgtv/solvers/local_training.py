@@ -102,7 +102,8 @@ def _couple(problem: Problem, state: State, heard: Heard, sigma: float, strength
         if squared
         else _edge_forces(problem, state, heard, sigma)
     )
-    degree, keep = problem.degree.astype(V.dtype)[:, None], 2 / (2 + sigma)
+    degree = problem.degree.astype(V.dtype)[:, None]
+    keep: float | Array = 2 / (2 + sigma)
     if squared and problem.metric:
         keep = (2 / (2 + sigma / problem.metric.weights)).astype(V.dtype)
     W = state["w"]

@@ -90,7 +90,7 @@ class PrimalDual(Solver):
             return report
         force += losses.gradient(base)
         share = np.where(strength > 0, 1 - COARSE_SHARE, 1)[:, None]
-        state["send"] = base - share * losses.curvature(None, strength).solve(force)
+        state["send"] = base - share * losses.curvature(None, strength).solve(force)  # type: ignore[arg-type]
         return (
             report
             | {"residuals": problem.patches.sum(force)}

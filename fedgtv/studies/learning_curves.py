@@ -1,5 +1,7 @@
 """Metrics along the training, as means over seeds with bands."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -28,7 +30,7 @@ def learning_curves(study: Study, ax: Axes, metric: str, x: str, where: Where) -
     handles = []
     for method, line in lines.items():
         look, places = method_look(study, method), line.index / (1e6 if x == "bytes" else 1)
-        marks = {"marker": marker(look), "markersize": 4, "markevery": slice(-1, None)}
+        marks: dict[str, Any] = {"marker": marker(look), "markersize": 4, "markevery": slice(-1, None)}
         handles += ax.plot(places, line["mean"], color=colour(look), linewidth=1.2, **marks)
         ax.fill_between(places, line["low"], line["high"], color=colour(look), alpha=0.13, linewidth=0)
     log_if_wide(ax.xaxis, np.concatenate([handle.get_xdata() for handle in handles]), 50)

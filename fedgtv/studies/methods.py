@@ -46,7 +46,7 @@ def _changed(spec: Any, setting: dict[str, Any]) -> Any:
         return {**({"name": spec} if isinstance(spec, str) else spec), **setting}
     method: Any = as_method(spec)
     return (
-        dataclasses.replace(method, **setting)
+        dataclasses.replace(method, **setting)  # type: ignore[type-var]
         if dataclasses.is_dataclass(method)
         else with_settings(method, setting)
     )

@@ -85,7 +85,9 @@ def sweep(
     if folder:
         refuse_occupied(folder, resume)
     fingerprints = _check(design)
-    identity = design.presentation | design.describe() | {"data": [] if design.private else fingerprints}
+    identity: dict[str, Any] = (
+        design.presentation | design.describe() | {"data": [] if design.private else fingerprints}
+    )
     held: AbstractContextManager[dict[int, Outcome]] = (
         claim(folder, identity, resume) if folder else nullcontext({})
     )

@@ -57,7 +57,9 @@ def main() -> None:
     python, rng = parser.parse_args().python, np.random.default_rng(0)
     torch.set_num_threads(1)
     with TemporaryDirectory() as folder, threadpool_limits(1):
-        cases = [case | {"rate": RATE, "file": str(Path(folder, f"{case['network']}.npz"))} for case in CASES]
+        cases: list[dict[str, Any]] = [
+            case | {"rate": RATE, "file": str(Path(folder, f"{case['network']}.npz"))} for case in CASES
+        ]
         for case in cases:
             shape = CLIENTS, case["rows"]
             np.savez(

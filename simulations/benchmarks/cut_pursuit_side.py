@@ -4,7 +4,7 @@ import sys
 import time
 
 import numpy as np
-from pycut_pursuit.cp_prox_tv import cp_prox_tv  # type: ignore[import-not-found]
+from pycut_pursuit.cp_prox_tv import cp_prox_tv
 
 if __name__ == "__main__":
     source, weight, repeats, result = sys.argv[1:]

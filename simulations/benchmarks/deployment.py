@@ -75,7 +75,7 @@ def main() -> None:
             {
                 "runtime": runtime,
                 "rounds of training": run.total_rounds,
-                "round trips in all": count,
+                "round trips in all": count or "",
                 "seconds from start to report": taken,
                 "seconds a trip": taken / count if count else "",
                 "test MSE": f"{run.summary['methods']['gtvmin']['score']:.8g}",
@@ -83,7 +83,7 @@ def main() -> None:
                 "same clusters": np.array_equal(run.clusters, here.clusters),
             }
             for runtime, run, count, taken in (
-                ("in-process", here, "", between - began),
+                ("in-process", here, 0, between - began),
                 (f"{NODES} SuperNodes", deployed, trips, seconds),
             )
         ]

@@ -1,6 +1,7 @@
 """Rounds of the GTVMin solvers: beside centralised CG, on long graphs, and for classifiers."""
 
 import argparse
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -58,7 +59,7 @@ def classifiers() -> None:
     data, table = rotated_digits(), []
     for model in ("softmax", "svm"):
         for name, solver in (("on", "cg"), ("off", WITHOUT_COARSE)):
-            options = {"model": model, "graph": "knn", "solver": solver, "n_clusters": None}
+            options: dict[str, Any] = {"model": model, "graph": "knn", "solver": solver, "n_clusters": None}
             runs = {
                 alpha: fedgtv.simulate(data, alpha=alpha, **options) for alpha in (0.001, 0.01, 0.1, 1, 10)
             }

@@ -41,7 +41,9 @@ def sparse_regression(n_features: int, density: float = 0.001) -> fedgtv.Federat
         return X, X @ centres[client % 2] + 0.1 * random.normal(size=ROWS)
 
     train, test = (list(zip(*map(draw, range(CLIENTS)), strict=True)) for _ in range(2))
-    return fedgtv.FederatedData.from_arrays(*train, test=test, true_clusters=np.arange(CLIENTS) % 2)
+    return fedgtv.FederatedData.from_arrays(
+        train[0], train[1], test=test, true_clusters=np.arange(CLIENTS) % 2
+    )
 
 
 def measure(kind: str, n_features: int, name: str) -> dict[str, Any]:

@@ -55,7 +55,8 @@ def main() -> None:
     for split in arguments.split or SPLITS:
         data, rows = partition(2 * images[:, None] - 1, labels, 20, **SPLITS[split]).hold_out(0.25), []
         for name in arguments.method or [*PUBLISHED, "gtvmin"]:
-            began, options = time.process_time(), {"max_rounds": arguments.rounds, "n_clusters": None}
+            options: dict[str, Any] = {"max_rounds": arguments.rounds, "n_clusters": None}
+            began = time.process_time()
             run = fedgtv.simulate(data, model=model, method=method(name, arguments.rounds), **options)
             row = {
                 "split": split,

@@ -41,7 +41,9 @@ def main() -> None:
     arguments = parser.parse_args()
     seeds, table = arguments.seeds, []
     for setting in arguments.setting or SETTINGS:
-        error, least, right, rounds = np.transpose([measure(*setting, seed) for seed in range(seeds)])
+        error, least, right, rounds = np.transpose(
+            [measure(setting[0], setting[1], setting[2], seed) for seed in range(seeds)]
+        )
         line = dict(zip(("clients", "clusters", "rows"), setting, strict=True))
         means = {"mean error": error.mean(), "mean limit": least.mean(), "ratio": error.mean() / least.mean()}
         counts = {"right k": f"{right.sum():.0f} of {seeds}", "round trips, median": int(np.median(rounds))}

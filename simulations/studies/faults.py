@@ -81,7 +81,7 @@ def honest_errors(seed: int) -> np.ndarray:
     data = clustered_regression(seed=seed)
     fixed = {"graph": true_graph(data, seed), "alpha": [0.001, 0.003, 0.01, 0.03, 0.05, 0.1, 1.0]}
     methods: tuple[dict[str, Any], ...] = {}, fixed | {"penalty": "l2"}, fixed
-    common = {"n_clusters": None, "seed": seed, "tol": 1e-4}
+    common: dict[str, Any] = {"n_clusters": None, "seed": seed, "tol": 1e-4}
     runs = (
         [fedgtv.simulate(data, conditions=conditions, **method, **common) for method in methods]
         for conditions in (None, *LIARS.values())

@@ -21,8 +21,8 @@ from fedgtv.config.privacy.settings import Privacy, are_dates
 from fedgtv.data import FederatedData, Rows, cells
 from fedgtv.data.columns import Column, Layout, Notation
 from fedgtv.data.features import match_labels
-from fedgtv.data.io.reading import read_rows
 from fedgtv.data.limits import MAX_MAGNITUDE, check_cells
+from fedgtv.data.reading import read_rows
 from fedgtv.data.tables import Attributes, Names, Table, as_list
 from fedgtv.data.targets import check_task
 from fedgtv.errors import FedGTVWarning, InputError, some, unknown

@@ -8,10 +8,9 @@ import pandas as pd
 
 from fedgtv.arrays import Array
 from fedgtv.data.cells import locate, parse_numbers, to_numbers
-from fedgtv.data.columns import names_rows
 from fedgtv.data.ids import find_nodes, look_alikes, node_keys
 from fedgtv.data.io.delimited import SAMPLE_LINES
-from fedgtv.data.io.files import find_column, name_key
+from fedgtv.data.io.files import find_column, name_key, names_rows
 from fedgtv.data.io.headers import below_header, table_rows
 from fedgtv.data.io.listing import Listing
 from fedgtv.errors import InputError, some

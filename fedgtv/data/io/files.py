@@ -20,6 +20,7 @@ __all__ = ["File", "find_column", "read_frame", "to_numbers"]
 
 DELIMITERS = "\t;|,"
 GRAPHS = (".gml", ".graphml", ".gexf", ".net")
+_ROW_NAME = re.compile(r"index|row[ .]?(names?|numbers?|num|no|id)?|unnamed: [\d.]+|\.\.\.1|level 0")
 
 
 @dataclass(frozen=True)
@@ -152,3 +153,8 @@ def find_column(frame: pd.DataFrame | Iterable[str], name: str, kind: str = "col
     if len(matches) > 1:
         raise InputError(f"{len(matches)} columns are called {name!r}; rename all but one")
     return matches[0]
+
+
+def names_rows(name: object) -> bool:
+    """Whether this is what R, pandas or a spreadsheet's user calls a column of row names or numbers."""
+    return bool(_ROW_NAME.fullmatch(name_key(name)))

@@ -78,8 +78,8 @@ class Finding:
 
 def compare(rounds: Rounds) -> Finding:
     family, n = rounds.family, len(rounds.counts)
-    noise = (1.0, float(NOISE_DOFS[-1])) if family.has_noise else (None, None)
-    origin = Mixture(np.zeros((1, family.size)), np.ones(1), np.zeros(family.size), *noise, True)
+    noise, dof = (1.0, float(NOISE_DOFS[-1])) if family.has_noise else (None, None)
+    origin = Mixture(np.zeros((1, family.size)), np.ones(1), np.zeros(family.size), noise, dof, True)
     (pooled,) = rounds.fit([Estimate.starting_at(origin)], 2 if family.exact else 30)
     if n < 2:
         (pooled,) = rounds.fit([pooled])  # no later fit will settle its noise level
@@ -184,7 +184,7 @@ def _fit_mixtures(rounds: Rounds, single: Spreads) -> tuple[Spreads, dict[int, E
     tables = {count: tree.centres(count) for count in (1, *found) if count in tree.cuts}
     tables = {count: one.mixture.centres for count, one in found.items()} | tables
     sums = rounds.ask(ClusterCosts, vars(single.diagonal.mixture), list(tables.values()))
-    losses = sums["costs"] / (max(sums["rows"], 1) * rounds.family.factor)
+    losses = sums["costs"] / (max(float(sums["rows"]), 1) * rounds.family.factor)
     return single, found, dict(zip(tables, losses.tolist(), strict=True))
 
 

@@ -16,7 +16,7 @@ from fedgtv.methods.gtvmin.evidence.likelihoods import (
     squares,
 )
 from fedgtv.models.base import Learner, Shard
-from fedgtv.models.blocks import stack
+from fedgtv.models.blocks import Block, stack
 from fedgtv.models.linear_losses import LinearLearner
 from fedgtv.models.links import CrossEntropy, LogLoss, SquaredError
 from fedgtv.models.numpy_model import NumpyLearner, NumpyLosses
@@ -100,6 +100,7 @@ class Family:
         assert isinstance(learner, LinearLearner)
         batches: list[tuple[Array, Likelihood]] = []
         for block in stack(rows, learner.intercept):
+            assert isinstance(block, Block)  # sparse rows are left to validation
             counts, real = rows.counts[block.clients], (block.share > 0) * 1.0
             likelihood = (
                 Gaussian.of(block.X, block.y, counts)

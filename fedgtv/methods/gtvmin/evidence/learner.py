@@ -100,7 +100,7 @@ def _coupling(rounds: Rounds, finding: Finding, lines: dict[str, Array]) -> Coup
     )
 
     grouped = estimate.count > 1 and finding.structure != "continuum"
-    arrays = {name: lines[name] for name in ("misfit", "covariances") if name in lines}
+    arrays: dict[str, Array] = {name: lines[name] for name in ("misfit", "covariances") if name in lines}
     arrays |= {"centres": mixture.centres, "shares": mixture.shares, "spread": mixture.spread}
     arrays |= {"coupled_spread": spread, "uncertainty": estimate.uncertainty, "unlike": lines["unlike"]}
     arrays |= {"origin": family.origin, "units": family.units} | (

@@ -5,7 +5,7 @@ A regression's cost is half its residual sum of squares, so it has still to be d
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from scipy.special import expit, softmax
@@ -78,7 +78,7 @@ class Gaussian(Likelihood):
         size = X.shape[2]
         if X.shape[1] <= size:
             return cls(X, y, np.zeros(len(X)), counts, (X, y))
-        upper = np.linalg.qr(np.concatenate([X, y[:, :, None]], axis=2), mode="r")
+        upper: Any = np.linalg.qr(np.concatenate([X, y[:, :, None]], axis=2), mode="r")
         B, z = np.ascontiguousarray(upper[:, :size, :size]), upper[:, :size, size]
         return cls(B, z, upper[:, size, size] ** 2, counts, (X, y))
 

@@ -25,7 +25,9 @@ class Rounds:
         rows = int(clients.counts.sum())
         survey = clients.run(Survey(rows), self.models)
         if "curvature" in survey:
-            self.family = self.family.surveyed({**survey, "rows": rows}, clients.schema.task == "regression")
+            self.family = self.family.surveyed(
+                {**survey, "rows": np.array(rows)}, clients.schema.task == "regression"
+            )
         self.keys, self.wild = survey["keys"], survey["wild"]
         if not clients.counts[~self.wild].any():
             self.wild = np.zeros(clients.n_clients, bool)

@@ -13,10 +13,10 @@ from fedgtv.data.federated import FederatedData
 from fedgtv.data.ids import check_distinct
 from fedgtv.data.io.files import name_key, read_lines
 from fedgtv.data.io.headers import header_looks_like_data, no_header_error
-from fedgtv.data.io.leaf import holds_leaf, read_leaf
 from fedgtv.data.io.sources import File, unpacked_name
 from fedgtv.data.io.typed import PARQUET, TABLES
 from fedgtv.data.io.workbooks import WORKBOOKS
+from fedgtv.data.leaf import holds_leaf, read_leaf
 from fedgtv.data.limits import MAX_FILE_BYTES
 from fedgtv.data.tables import Names
 from fedgtv.errors import InputError, some, unknown
