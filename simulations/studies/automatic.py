@@ -26,7 +26,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
 def oracle_error(data: fedgtv.FederatedData) -> float:
     """Least squares on each true cluster's rows. It is also told that there is no intercept."""
     rows, fits = data.train, np.zeros_like(data.true_parameters)
-    for cluster in np.unique(data.true_clusters):
+    for cluster in np.unique(np.asarray(data.true_clusters)):
         members = data.true_clusters == cluster
         fits[members] = np.linalg.lstsq(rows.X[members[rows.owner]], rows.y[members[rows.owner]])[0]
     return float(np.square(fits - data.true_parameters).sum(axis=1).mean())

@@ -81,7 +81,7 @@ def verdicts(seeds: int) -> list[dict[str, Any]]:
             found[run.structure] += 1
             if seed < 3:
                 covered += [coverage(run, data)] if data.test else []
-                moved.append(np.abs(repeated(run, data).parameters - run.parameters).max())  # type: ignore[operator]
+                moved.append(np.abs(repeated(run, data).parameters - run.parameters).max())
         others = ", ".join(f"{verdict} {count}" for verdict, count in found.items() if verdict != right)
         table.append(
             {

@@ -1,5 +1,6 @@
 """The one place that reads a table file."""
 
+import re
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
