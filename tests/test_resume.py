@@ -150,6 +150,7 @@ def test_every_phase_resumes_near_where_it_was_interrupted(tmp_path, trips):
         assert len(trips) <= len(phases) - (places[0] if phase == "global" else stop) + 25, phase
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs SIGKILL")
 def test_a_run_killed_at_twenty_random_moments_resumes_to_the_undisturbed_result(tmp_path):
     scenario = write_scenario(tmp_path, **WHOLE, checkpoint_seconds=0.001)

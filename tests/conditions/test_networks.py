@@ -115,13 +115,13 @@ def test_a_node_needs_only_its_saved_state_between_messages(monkeypatch):
         "penalty": "l2",
         "max_rounds": 30,
     }
-    resident, perform = simulate(**options, nodes=2), apps._perform
+    resident, perform = simulate(**options, nodes=2), apps.perform
 
     def forgetful(node, request):
         node.saved, node._memo = unpack(pack(node.saved), writable=True), {}
         return perform(node, request)
 
-    monkeypatch.setattr(apps, "_perform", forgetful)
+    monkeypatch.setattr(apps, "perform", forgetful)
     np.testing.assert_array_equal(simulate(**options, nodes=2).parameters, resident.parameters)
 
 

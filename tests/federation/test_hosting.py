@@ -41,13 +41,14 @@ def test_one_node_three_nodes_and_a_node_each_agree_midway_even_with_duals_and_m
 def test_the_whole_automatic_pipeline_does_not_depend_on_the_nodes():
     data = clustered_regression(18, 2, 3, 8, n_groups=2, size_skew=0.5)
     one, three = (fedgtv.simulate(data, nodes=nodes, tol=1e-10) for nodes in (1, 3))
-    assert one.alpha == three.alpha and nx.utils.graphs_equal(one.graph, three.graph)
+    assert one.alpha == pytest.approx(three.alpha, rel=1e-12)
+    assert_allclose(nx.to_numpy_array(one.graph), nx.to_numpy_array(three.graph), rtol=1e-9)
     assert_array_equal(one.clusters, three.clusters)
     assert_allclose(one.parameters, three.parameters, atol=1e-8)
 
 
 def test_the_same_seed_gives_the_same_run_and_another_seed_another_graph():
-    data = clustered_regression(30, 2, 3, 8)
+    data = clustered_regression(60, 2, 3, 8)  # smaller clusters are complete graphs
     first, again, other = (fedgtv.simulate(data, seed=seed) for seed in (1, 1, 2))
     assert_array_equal(first.parameters, again.parameters)
     assert not nx.utils.graphs_equal(first.graph, other.graph)

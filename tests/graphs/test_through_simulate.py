@@ -6,7 +6,10 @@ import pandas as pd
 import pytest
 
 import fedgtv
+from fedgtv.api.simulation import in_process
+from fedgtv.config.options import Options, Plan
 from fedgtv.datasets import clustered_regression
+from fedgtv.federation.setup import set_up
 from fedgtv.graphs.choice import as_rule
 
 FULL = clustered_regression(12, 2, 3, 40, separation=2, size_skew=0.4, n_test=0, seed=1)
@@ -15,6 +18,8 @@ DATA = replace(
     train=FULL.train.where(FULL.train.owner != 5),
     attributes=pd.DataFrame({"latitude": 30.0 * FULL.true_clusters, "longitude": np.arange(12) ** 1.1}),
 )
+SCALING = in_process(DATA, Plan(Options()), lambda nodes: set_up(nodes, Plan(Options())).learner.scaling)
+STANDARD = replace(DATA, train=SCALING.rows(DATA.train))
 CASES = [
     *[({"name": "knn", "k": 2}, name) for name in ("gradient", "local_fit", "moments", "kernel_mean")],
     ({"name": "knn", "k": 2}, lambda X, y: X.T @ y / len(y)),
@@ -33,7 +38,8 @@ CASES = [
 @pytest.mark.filterwarnings("ignore:.*neighbours")
 @pytest.mark.parametrize(("graph", "representation"), CASES)
 def test_a_rule_gives_one_graph_however_clients_are_spread_over_nodes(clients_of, graph, representation):
-    expected = as_rule(graph).build(clients_of(DATA, representation)).toarray()
+    has_units = callable(representation) or "radius" in graph  # otherwise the columns are standardised
+    expected = as_rule(graph).build(clients_of(DATA if has_units else STANDARD, representation)).toarray()
     same = DATA.true_clusters[:, None] == DATA.true_clusters
     assert expected[same].sum() > 0.8 * expected.sum() > 0
     for nodes in (1, 3, "each"):

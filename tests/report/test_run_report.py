@@ -113,7 +113,8 @@ def test_any_name_is_drawn_as_it_is(name):
 def test_the_headline_says_who_wins(run, task, scores, expected):
     methods = run.summary["methods"]
     methods = {name: methods[name] | {"score": score} for name, score in zip(methods, scores, strict=True)}
-    results = replace(run._results, summary=run.summary | {"methods": methods, "task": task})
+    changes = {"methods": methods, "task": task, "higher_is_better": task == "classification"}
+    results = replace(run._results, summary=run.summary | changes)
     assert expected in Page(fedgtv.report.run_summary(results)).text
 
 
