@@ -119,7 +119,8 @@ def embedding(results: Results, ax: Axes) -> None:
 
 def convergence(results: Results, ax: Axes) -> None:
     history = results.history
-    residuals = history["residual"][history["phase"] == "solve"].to_numpy(float)
+    residuals = history["residual"][history["phase"] == "solve"].to_numpy(float, copy=True)
+    residuals[-1:] = results.summary["residual"]  # measured after the last round was recorded
     rounds = np.flatnonzero(np.isfinite(residuals) & (residuals > 0))
     if len(rounds) < 2:
         raise NothingToPlot("The final solve has fewer than two residuals to draw.")

@@ -38,7 +38,8 @@ CASES = [
 @pytest.mark.filterwarnings("ignore:.*neighbours")
 @pytest.mark.parametrize(("graph", "representation"), CASES)
 def test_a_rule_gives_one_graph_however_clients_are_spread_over_nodes(clients_of, graph, representation):
-    has_units = callable(representation) or "radius" in graph  # otherwise the columns are standardised
+    # The columns are standardised unless a function or a real number was given.
+    has_units = callable(representation) or "radius" in graph or "level" in graph
     expected = as_rule(graph).build(clients_of(DATA if has_units else STANDARD, representation)).toarray()
     same = DATA.true_clusters[:, None] == DATA.true_clusters
     assert expected[same].sum() > 0.8 * expected.sum() > 0
