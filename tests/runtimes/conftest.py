@@ -78,7 +78,7 @@ def assert_as_in_process():
         found = fedgtv.load_run(out, model=expected.model)
         assert found.client_ids == expected.client_ids
         assert list(found.graph.edges) == list(expected.graph.edges)
-        assert found.alpha == pytest.approx(expected.alpha, rel=alpha_tolerance, abs=0)
+        assert found.alpha == (expected.alpha and pytest.approx(expected.alpha, rel=alpha_tolerance, abs=0))
         assert found.total_rounds == expected.total_rounds
         assert found.summary["lost_clients"] == []
         with np.load(out / "parameters.npz") as stored:

@@ -5,6 +5,7 @@ from typing import Any
 
 from fedgtv.config.options import Plan
 from fedgtv.federation.clients import Clients
+from fedgtv.graphs.matrices import quality
 from fedgtv.methods.base import Fit, Method
 from fedgtv.methods.gtvmin import screening
 from fedgtv.methods.gtvmin.choice import choose_coupling
@@ -55,6 +56,7 @@ class GTVMin(Method):
             max_rounds=self.rounds or clients.plan.options.max_rounds,
             final=True,
         )
+        learned = "learner" in coupling.record  # validation records phases of its own
         memberships, unlike = coupling.memberships, coupling.arrays.get("unlike")
         return Fit(
             models,
@@ -71,6 +73,10 @@ class GTVMin(Method):
             summary={
                 "structure": coupling.structure,
                 "selection": {
+                    "graph": coupling.record.get("learner"),
+                    "path": [],
+                    "validation_rows": 0,
+                    "phases": {"learned": quality(graph, clients.roster.true_clusters)} if learned else {},
                     "clusters_tried": coupling.counts,
                     "weights_follow_rows": coupling.client_weights is not None,
                 }
