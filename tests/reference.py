@@ -1,5 +1,6 @@
 """Small random problems, and their solutions by means that share no code with the package."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -98,3 +99,8 @@ class LeastSquares:
 
     def predict(self, w, X):
         return X @ w
+
+
+def label(value):
+    """A test id without memory addresses, which differ between pytest's workers."""
+    return re.sub(r" at 0x\w+", "", str(value))

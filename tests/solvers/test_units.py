@@ -12,7 +12,7 @@ from scipy.linalg import block_diag
 import fedgtv
 from fedgtv.models import Linear
 from fedgtv.solvers.penalties import Squared
-from tests.reference import LeastSquares, Problem, cvxpy_solution, dense_solution, ragged_problem
+from tests.reference import LeastSquares, Problem, cvxpy_solution, dense_solution, label, ragged_problem
 
 
 def ring(n=20, rows=3, d=4, seed=0):
@@ -144,7 +144,7 @@ class Convex(LeastSquares):
         {"model": Convex()},
         {"conditions": {"participation": 0.9}},
     ],
-    ids=str,
+    ids=label,
 )
 @pytest.mark.parametrize("scale", [1e-7, 1e8])
 def test_a_solver_that_a_column_defeats_does_not_report_convergence(options, scale):

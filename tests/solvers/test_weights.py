@@ -9,7 +9,7 @@ from torch import nn
 import fedgtv
 from fedgtv.models import Linear, Logistic, Softmax, Torch
 from fedgtv.solvers import FedSGD
-from tests.reference import LeastSquares, cvxpy_solution, dense_solution, ragged_problem
+from tests.reference import LeastSquares, cvxpy_solution, dense_solution, label, ragged_problem
 
 
 def some_weights(form, size, n=8):
@@ -53,7 +53,7 @@ class WithHessian(ConvexLeastSquares):
         {"model": WithHessian()},
         {"conditions": {"participation": 0.8}},
     ],
-    ids=str,
+    ids=label,
 )
 def test_every_solver_agrees_with_a_dense_solve(options, form):
     problem, (metric, factors) = ragged_problem(), some_weights(form, 3)
