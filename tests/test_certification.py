@@ -78,6 +78,7 @@ def test_a_run_reports_what_certify_gives_for_its_clusters(data, run):
     assert error / data.n_clients == pytest.approx(run.summary["methods"]["gtvmin"]["parameter_error"])
 
 
+@pytest.mark.slow
 def test_a_loaded_run_on_a_table_with_everything_tuned(tmp_path):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame(50 + 9 * rng.normal(size=(120, 9)), columns=list("abcdefghy"))

@@ -126,6 +126,7 @@ def test_five_rounds_and_five_more_are_ten_rounds(tmp_path, trips, options):
     assert not {"rewiring", "cutting"} & set(trips)
 
 
+@pytest.mark.slow
 def test_stages_after_the_solve_are_redone_for_any_number_of_further_rounds(tmp_path):
     options = FIXED | {"tol": 0, "baselines": ["global"], "n_clusters": 3}
     for rounds in range(2, 9):
@@ -133,6 +134,7 @@ def test_stages_after_the_solve_are_redone_for_any_number_of_further_rounds(tmp_
         assert_same(run, fedgtv.simulate(DATA, max_rounds=rounds, **options))
 
 
+@pytest.mark.slow
 def test_every_phase_resumes_near_where_it_was_interrupted(tmp_path, trips):
     expected = fedgtv.simulate(DATA, **WHOLE)
     phases = list(trips)

@@ -97,6 +97,7 @@ def test_the_personalised_methods_learn_with_a_model_of_ones_own(data, model):
     assert 2 * max(scores[name] for name in names) < scores["fedprox"] < 0.9 * np.mean(data.test.y**2)
 
 
+@pytest.mark.slow
 def test_estimators_get_what_predictions_allow(data):
     tree = DecisionTreeRegressor(max_depth=3, random_state=0)
     run = fedgtv.simulate(

@@ -28,6 +28,7 @@ def table(tmp_path, monkeypatch):
     return frame
 
 
+@pytest.mark.slow
 def test_the_demo_finds_the_four_rotations_and_beats_both_baselines(capsys, tmp_path):
     code, out, _ = call(capsys, "run", "--out", tmp_path)
     summary = json.loads((tmp_path / "summary.json").read_text())

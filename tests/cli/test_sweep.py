@@ -76,6 +76,7 @@ def test_bad_input_exits_with_2_and_a_study_that_failed_throughout_with_1(
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs process groups")
+@pytest.mark.slow
 def test_ctrl_c_on_two_workers_and_a_resume_give_the_table_of_one_worker(study, tmp_path):
     command = [sys.executable, "-m", "fedgtv", "sweep", study, "--out=out", "--workers=2"]
     environment = os.environ | {"HANG": "1"}

@@ -63,6 +63,7 @@ def test_placement_keeps_communities_together():
     assert sum(graph[part][:, part].nnz for part in parts) > 0.8 * graph.nnz  # at random, a quarter
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_over_twenty_runs():
     data, held = clustered_regression(100, 2, 10, 200, n_test=0), []
     tracemalloc.start()

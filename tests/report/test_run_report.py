@@ -206,7 +206,8 @@ def test_the_plots_draw_the_runs_own_numbers(run):
     np.testing.assert_allclose([bar.get_width() for bar in first_group][:3], [1 / 3, *shares])
 
     members = [run.parameters[run.clusters == cluster] for cluster in (0, 1)]
-    deviations = [np.sum((own - own.mean(axis=0)) ** 2) for own in members]
+    offsets = [own - own.mean(axis=0) for own in members]  # distances are in the norm of the penalty weights
+    deviations = [np.sum(own @ run.penalty_weights * own) for own in offsets]
     np.testing.assert_allclose(plots.bounds(run, axes()).lines[0].get_xdata(), deviations)
 
 

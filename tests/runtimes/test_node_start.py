@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 
+import pytest
 from flwr.app import Context, RecordDict
 
 from tests.runtimes.conftest import REPOSITORY
@@ -27,6 +28,7 @@ print(*sys.modules)
 """
 
 
+@pytest.mark.slow
 def test_a_default_run_gives_the_in_process_result_and_its_nodes_import_no_slow_library(
     app, sites, site_columns, assert_as_in_process
 ):

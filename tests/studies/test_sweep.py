@@ -67,6 +67,7 @@ def test_a_row_equals_the_run_with_that_seed_for_data_and_training():
     assert rows.loc["gtvmin", "min_balance"] == run.summary["clusters"]["fair"]["min_balance"]
 
 
+@pytest.mark.slow
 def test_one_worker_and_two_give_the_same_table_and_a_dying_worker_costs_one_cell(tmp_path):
     parent = os.getpid()
 
