@@ -1,7 +1,7 @@
 """Several clients' rows in one pair of arrays."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -22,6 +22,21 @@ class Rows:
     X: Any
     y: Array
     counts: Array
+    _with_ones: Array | None = field(default=None, init=False, repr=False, compare=False)
+
+    @classmethod
+    def beside_ones(cls, with_ones: Array, y: Array, counts: Array) -> "Rows":
+        """Rows whose X is a view of all but the last column, so that `with_ones` need not copy it."""
+        rows = cls(with_ones[:, :-1], y, counts)
+        object.__setattr__(rows, "_with_ones", with_ones)
+        return rows
+
+    def with_ones(self) -> Any:
+        """`flat` in double precision, with a last column of ones."""
+        if self._with_ones is not None:
+            return self._with_ones
+        X, ones = self.flat.astype(float, copy=False), np.ones((len(self.y), 1))
+        return sparse.hstack([X, sparse.csr_array(ones)], "csr") if self.is_sparse else np.hstack([X, ones])
 
     @property
     def n_clients(self) -> int:

@@ -48,7 +48,12 @@ class Scaling:
     def rows(self, rows: Rows) -> Rows:
         real = rows.y.dtype.kind == "f"
         y = (rows.y - self.target_centre) / self.target_scale if real else rows.y
-        return Rows(self.features(rows.X), y, rows.counts)
+        if rows.is_sparse or rows.X.ndim != 2 or not self.intercept:
+            return Rows(self.features(rows.X), y, rows.counts)
+        with_ones = np.ones((len(y), len(self._roots)))
+        np.subtract(rows.X, self.centres, out=with_ones[:, :-1])
+        with_ones /= self._roots
+        return Rows.beside_ones(with_ones, y, rows.counts)
 
     def standardise(self, W: Array) -> Array:
         """v from w, both (models, size)."""

@@ -84,7 +84,7 @@ class Node:
 
     @property
     def schema(self) -> Schema:
-        return Schema.from_dict(self.saved["setup"]["schema"])
+        return self.memo("schema", None, lambda: Schema.from_dict(self.saved["setup"]["schema"]))
 
     @property
     def shard(self) -> Shard:
@@ -111,7 +111,7 @@ class Node:
 
     def learner(self, scope: Scope) -> Learner:
         """What operations and solvers train."""
-        return scope.learner(self.model_learner)
+        return self.memo("scope's learner", scope, lambda: scope.learner(self.model_learner))
 
     def losses(self, scope: Scope) -> Losses:
         return self.memo("losses", scope, lambda: self.learner(scope).losses(self._training_shard(scope)))
@@ -178,6 +178,7 @@ class Node:
         """The training shard and the test rows, standardised if the scope is."""
         shard, test = self.memo("rows", None, self._encode)
         if (scaling := self.learner(scope).row_scaling) is None:
+            self.forget("standardised rows")  # a node holds one copy of its rows at a time
             return shard, test
         return self.memo(
             "standardised rows",

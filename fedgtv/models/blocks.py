@@ -9,6 +9,7 @@ from fedgtv.arrays import Array
 from fedgtv.data.rows import Rows
 
 SIZE_RATIO = 1.5  # no client is padded to more than this many times its rows
+PORTION = 4_000_000  # cells: work that needs a copy of the rows takes about this many at a time
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,12 @@ class Block:
     def flat(self, row_weights: Array) -> Array:
         """(clients * rows, features): each row times the root of its weight."""
         return (self.X * np.sqrt(row_weights)[:, :, None]).reshape(-1, self.X.shape[2])
+
+    def portions(self) -> list[tuple[slice, "Block"]]:
+        """Views of a few clients each, and which of this block's they are."""
+        step = max(1, PORTION // max(self.X[:1].size, 1))
+        parts = (slice(first, first + step) for first in range(0, max(len(self.X), 1), step))
+        return [(part, Block(part, self.X[part], self.y[part], self.share[part])) for part in parts]
 
 
 @dataclass(frozen=True)
@@ -63,6 +70,9 @@ class SparseBlock:
         cells = B.data * np.repeat(np.sqrt(row_weights).ravel(), np.diff(B.indptr))
         return sparse.csr_array((cells, B.indices % width, B.indptr), (B.shape[0], width))
 
+    def portions(self) -> list[tuple[slice, "SparseBlock"]]:
+        return [(slice(None), self)]
+
 
 def multiply(A: Array, B: Array) -> Array:
     """Batched A @ B. On small matrix-vector products einsum beats a BLAS call per client."""
@@ -73,9 +83,7 @@ def multiply(A: Array, B: Array) -> Array:
 
 def stack(rows: Rows, intercept: bool) -> list[Block | SparseBlock]:
     """The blocks that hold all of `rows`, with a last column of ones for an intercept."""
-    X, ones = rows.flat.astype(float, copy=False), np.ones((len(rows.y), 1))
-    if intercept:
-        X = sparse.hstack([X, sparse.csr_array(ones)], "csr") if rows.is_sparse else np.hstack([X, ones])
+    X = rows.with_ones() if intercept else rows.flat.astype(float, copy=False)
     n, most = rows.n_clients, int(rows.counts.max(initial=0))
     if np.all(rows.counts == most) and not rows.is_sparse:
         share = np.broadcast_to(1 / max(most, 1), (n, most))

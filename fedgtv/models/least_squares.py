@@ -6,6 +6,7 @@ otherwise an orthogonal factorisation. A singular system gets its minimum-norm s
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -21,14 +22,30 @@ GRAM_ROUNDING = 1e-13  # beside the largest eigenvalue of a scaled Gram matrix, 
 WORST_CONDITION = 1e7  # the quick routes lose about this factor in accuracy
 
 
-def gram_solver(B: Array, diagonal: Array) -> Solve:
+@dataclass(frozen=True)
+class Design:
+    """B = diag(roots) X diag(columns), in its factors, so that a solver need not keep a copy of the rows."""
+
+    X: Array
+    roots: Array
+    columns: Array | None = None
+
+    def __getitem__(self, some: Array | slice) -> "Design":
+        return Design(self.X[some], self.roots[some], self.columns)
+
+    def dense(self) -> Array:
+        B = self.X * self.roots[:, :, None]
+        return B if self.columns is None else B * self.columns
+
+
+def gram_solver(B: Design, diagonal: Array) -> Solve:
     """R -> (B'B + diag(diagonal))^+ R. A diagonal is all zero, or positive but for its last entry."""
-    if B.shape[1] >= B.shape[2]:
-        return _in_feature_space(B, diagonal)
+    if B.X.shape[1] >= B.X.shape[2]:
+        return _in_feature_space(B.dense(), diagonal)
     return _by_case(
         np.asarray(diagonal.any(axis=1)),
         lambda some: with_lifted_last(diagonal[some], lambda lifted: _in_row_space(B[some], lifted)),
-        lambda some: _pseudo_inverse(B[some]),
+        lambda some: _pseudo_inverse(B[some].dense()),
     )
 
 
@@ -47,9 +64,11 @@ def symmetric_solver(gram: Array) -> Solve:
 
 
 def with_lifted_last(diagonal: Array, solver_for: Callable[[Array], Solve]) -> Solve:
-    """Raise a last entry that is below all others, such as a free intercept's, and undo that exactly."""
-    if diagonal.shape[1] == 1 or not (lift := (diagonal[:, :-1].min(axis=1) - diagonal[:, -1]).clip(0)).any():
+    """Raise a last entry that is far below all others, such as a free intercept's, and undo that exactly."""
+    least = diagonal[:, :-1].min(axis=1) if diagonal.shape[1] > 1 else diagonal[:, 0]
+    if (2 * diagonal[:, -1] >= least).all():
         return solver_for(diagonal)
+    lift = (least - diagonal[:, -1]).clip(0)
     last = np.zeros(diagonal.shape)
     last[:, -1] = 1
     solve = solver_for(diagonal + lift[:, None] * last)
@@ -98,24 +117,37 @@ def _in_feature_space(B: Array, diagonal: Array) -> Solve:
     return _by_case(inflation <= WORST_CONDITION, lambda some: _product(inverse[some]), stable)
 
 
-def _in_row_space(B: Array, diagonal: Array) -> Solve:
+def _in_row_space(B: Design, diagonal: Array) -> Solve:
     """With C = B D^-1/2, the inverse is D^-1/2 (C'C + I)^-1 D^-1/2."""
-    scales = 1 / np.sqrt(diagonal)[:, :, None]
-    C = B * scales.transpose(0, 2, 1)
+    C = B.dense()
+    C /= np.sqrt(diagonal)[:, None, :]
     inverse, accurate = invert_kernel(C @ C.transpose(0, 2, 1))
-    solve = _by_case(accurate, lambda some: _woodbury(C[some], inverse[some]), lambda some: _split(C[some]))
 
-    def scaled(R: Array) -> Array:
-        Z = solve(scales * R)
-        Z *= scales
+    def stable(some: Array | slice) -> Solve:
+        scales, solve = 1 / np.sqrt(diagonal[some])[:, :, None], _split(C[some])
+        return lambda R: scales * solve(scales * R)
+
+    return _by_case(accurate, lambda some: _woodbury(B[some], diagonal[some], inverse[some]), stable)
+
+
+def _woodbury(B: Design, diagonal: Array, inverse: Array) -> Solve:
+    """(B'B + D)^-1 = D^-1 (I - B' inverse B D^-1), where `inverse` is that of B D^-1 B' + I."""
+    X, columns, diagonal = B.X, None if B.columns is None else B.columns[:, None], diagonal[:, :, None]
+    inverse *= B.roots[:, :, None]
+    inverse *= B.roots[:, None, :]
+
+    def solve(R: Array) -> Array:
+        V = R / diagonal
+        if columns is not None:
+            V *= columns
+        Z = multiply(X.transpose(0, 2, 1), multiply(inverse, multiply(X, V)))
+        if columns is not None:
+            Z *= columns
+        np.subtract(R, Z, out=Z)
+        Z /= diagonal
         return Z
 
-    return scaled
-
-
-def _woodbury(C: Array, inverse: Array) -> Solve:
-    """(C'C + I)^-1 = I - C'(CC' + I)^-1 C."""
-    return lambda R: R - multiply(C.transpose(0, 2, 1), multiply(inverse, multiply(C, R)))
+    return solve
 
 
 def _split(C: Array) -> Solve:

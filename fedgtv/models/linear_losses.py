@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -154,7 +154,7 @@ class LinearLosses(Losses):
             slopes = self.link.slope(self._scores(block, matrices), block.y)
             return block.backward(slopes * self.row_weights[index][:, :, None])
 
-        gradient = self._by_block(of_block, W)
+        gradient = _by_block(self.blocks, self.learner.shape, of_block, W)
         return gradient + self._ridge_gradient(W) if self.learner.ridge else gradient
 
     def smoothness(self) -> Array:
@@ -218,8 +218,12 @@ class LinearLosses(Losses):
     ) -> Array:
         ridges = np.bincount(labels + 1, ridge, n_labels + 1)[1:]
         sums = np.multiply.outer(ridges, self.learner.ridge_form.matrix(diagonal=diagonal))
-        for block, weights in zip(self.blocks, row_weights, strict=True):
-            B, of_row = block.flat(weights), np.repeat(labels[block.clients], weights.shape[1])
+        portions = (
+            (portion.flat(weights[part]), np.repeat(labels[block.clients][part], weights.shape[1]))
+            for block, weights in zip(self.blocks, row_weights, strict=True)
+            for part, portion in block.portions()
+        )
+        for B, of_row in portions:
             if diagonal:
                 rows = np.flatnonzero(of_row >= 0)
                 members = sparse.csr_array(
@@ -245,7 +249,7 @@ class LinearLosses(Losses):
             curved = per_row[:, :, None] * Z if product is None else product(Z)
             return block.backward(curved * self.row_weights[index][:, :, None])
 
-        return lambda V: self._by_block(of_block, V) + self._ridge_gradient(V)
+        return lambda V: _by_block(self.blocks, self.learner.shape, of_block, V) + self._ridge_gradient(V)
 
     def _in_metric(self, metric: Array | None) -> Coordinates:
         known, coordinates = self._coordinates
@@ -268,15 +272,8 @@ class LinearLosses(Losses):
             coordinates.solver(block, weights * curvature, self.ridge[block.clients], shift[block.clients])
             for block, weights, curvature in zip(self.blocks, self.row_weights, curvatures, strict=True)
         ]
-        return lambda R: self._by_block(lambda index, matrices: solvers[index](matrices), R)
-
-    def _by_block(self, apply: Callable[[int, Array], Array], W: Array) -> Array:
-        if len(self.blocks) == 1:
-            return apply(0, self._matrices(W, self.blocks[0])).reshape(W.shape)
-        result = np.empty(W.shape)
-        for index, block in enumerate(self.blocks):
-            result[block.clients] = apply(index, self._matrices(W, block)).reshape(-1, W.shape[1])
-        return result
+        # Without a reference to self, the kept solver makes no cycle, and its factors are freed at once.
+        return partial(_by_block, self.blocks, self.learner.shape, lambda index, R: solvers[index](R))
 
     def _scores(self, block: Block | SparseBlock, matrices: Array) -> Array:
         Z = block.forward(matrices)
@@ -289,3 +286,15 @@ class LinearLosses(Losses):
         product = self.learner.ridge_form.times(W.reshape(len(W), *self.learner.shape)).reshape(W.shape)
         product *= self.ridge[:, None]
         return product
+
+
+def _by_block(
+    blocks: list[Any], shape: tuple[int, int], apply: Callable[[int, Array], Array], W: Array
+) -> Array:
+    """Join what `apply` makes of each block's index and its clients' matrices."""
+    if len(blocks) == 1:
+        return apply(0, W[blocks[0].clients].reshape(-1, *shape)).reshape(W.shape)
+    result = np.empty(W.shape)
+    for index, block in enumerate(blocks):
+        result[block.clients] = apply(index, W[block.clients].reshape(-1, *shape)).reshape(-1, W.shape[1])
+    return result

@@ -8,7 +8,7 @@ from scipy import linalg, sparse
 
 from fedgtv.arrays import Array
 from fedgtv.models.blocks import Block, SparseBlock
-from fedgtv.models.least_squares import Solve, gram_solver
+from fedgtv.models.least_squares import Design, Solve, gram_solver
 from fedgtv.models.ridges import RidgeForm
 from fedgtv.models.sparse_least_squares import sparse_solver
 
@@ -50,21 +50,38 @@ class Coordinates:
 
     def solver(self, block: Block | SparseBlock, row_weights: Array, ridge: Array, shift: Array) -> Solve:
         """R -> (X' diag(row_weights) X + ridge R + shift M)^+ R. `ridge` and `shift` are (clients,)."""
+        solvers = [
+            (part, self._solver(portion, row_weights[part], ridge[part], shift[part]))
+            for part, portion in block.portions()
+        ]
+
+        def solve(R: Array) -> Array:
+            Z = np.empty(R.shape)
+            for part, of_part in solvers:
+                Z[part] = of_part(R[part])
+            return Z
+
+        return solvers[0][1] if len(solvers) == 1 else solve
+
+    def _solver(self, block: Block | SparseBlock, row_weights: Array, ridge: Array, shift: Array) -> Solve:
         basis, form = self.basis, self.ridge
         diagonal = shift[:, None] + (ridge[:, None] * form.diagonal if ridge.any() else 0)
-        if isinstance(block, SparseBlock) and (basis is None or basis.ndim == 1):
+        only_scales, extra_row = basis is None or basis.ndim == 1, form.row is not None and ridge.any()
+        if isinstance(block, SparseBlock) and only_scales:
             matrix = sparse.diags_array(np.sqrt(row_weights).ravel()) @ block.matrix
             if basis is not None:
                 matrix = matrix @ sparse.diags_array(np.tile(basis, len(shift)))
             solve = sparse_solver(replace(block, matrix=sparse.csr_array(matrix)), diagonal)
+        elif isinstance(block, Block) and only_scales and not extra_row:
+            solve = gram_solver(Design(block.X, np.sqrt(row_weights), basis), diagonal)
         else:
             B = block.flat(row_weights)
             if basis is not None:
                 B = B * basis if basis.ndim == 1 else B @ basis
             B = B.reshape(*block.y.shape, len(form.diagonal))
-            if form.row is not None and ridge.any():
+            if form.row is not None and extra_row:
                 B = np.concatenate([B, np.sqrt(ridge)[:, None, None] * form.row], axis=1)
-            solve = gram_solver(B, diagonal)
+            solve = gram_solver(Design(B, np.ones(B.shape[:2])), diagonal)
         if basis is None:
             return solve
         if basis.ndim == 1:

@@ -47,7 +47,7 @@ def learned(n: int) -> dict[str, Any]:
 
 PARTS: dict[str, tuple[Callable[[int], dict[str, Any]], list[int]]] = {
     "given": (given, [10_000, 100_000, 1_000_000]),
-    "learned": (learned, [10_000, 100_000]),
+    "learned": (learned, [10_000, 100_000, 1_000_000]),
 }
 
 if __name__ == "__main__":

@@ -9,8 +9,9 @@ from scipy import sparse
 
 from fedgtv.data import Rows
 from fedgtv.data.scaling import Scaling
+from fedgtv.models import blocks
 from fedgtv.models.base import Schema, Shard
-from fedgtv.models.least_squares import gram_solver
+from fedgtv.models.least_squares import Design, gram_solver
 from fedgtv.models.linear import SVM, Linear, Logistic, Softmax
 
 exactly = np.vectorize(Fraction, otypes=[object])
@@ -36,7 +37,7 @@ def test_a_shifted_solve_predicts_right_in_any_units(n_rows, shift, units):
     B[:, -1] = 1
     rational = exactly(B)
     expected = exact_solution(rational.T @ rational + exactly(shift * np.eye(6)), rational.T @ exactly(y))
-    solve = gram_solver(B[None], np.array([[shift]]))
+    solve = gram_solver(Design(B[None], np.ones((1, len(B)))), np.array([[shift]]))
     found = np.zeros(6)
     for _ in range(2):  # as in a solver, a second step removes the rounding of the right-hand side
         found += solve((B.T @ (y - B @ found) - shift * found)[None, :, None])[0, :, 0]
@@ -53,7 +54,9 @@ def test_without_a_shift_the_fit_has_the_least_norm(scale, n_rows):
     expected = (
         B.T @ exact_solution(rational @ rational.T, exactly(y)) if scale >= 1 else np.linalg.pinv(B) @ y
     )
-    found = gram_solver(B[None], np.zeros((1, 1)))((B.T @ y)[None, :, None])[0, :, 0]
+    found = gram_solver(Design(B[None], np.ones((1, len(B)))), np.zeros((1, 1)))((B.T @ y)[None, :, None])[
+        0, :, 0
+    ]
     assert np.abs(B @ found - y).max() < 1e-6
     assert np.linalg.norm(found - expected) <= 1e-6 * np.linalg.norm(expected)
 
@@ -81,6 +84,13 @@ def hessians(losses, W):
 MODELS = [(Linear(), 0), (Linear(ridge=0.3), 0), (Logistic(), 2), (Softmax(ridge=0.1), 3), (SVM(), 3)]
 
 
+@pytest.fixture(params=["whole blocks", "a client at a time"])
+def portions(request, monkeypatch):
+    if request.param == "a client at a time":
+        monkeypatch.setattr(blocks, "PORTION", 1)
+
+
+@pytest.mark.usefixtures("portions")
 @pytest.mark.parametrize(("model", "n_classes"), MODELS)
 @pytest.mark.parametrize("is_sparse", [False, True])
 @pytest.mark.parametrize("standardised_ridge", [False, True])
@@ -108,6 +118,7 @@ def test_curvature_in_a_metric(model, n_classes, is_sparse, standardised_ridge, 
     assert (losses.smoothness() >= np.linalg.eigvalsh(H)[:, -1] - 1e-6).all()
 
 
+@pytest.mark.usefixtures("portions")
 @pytest.mark.parametrize(("model", "n_classes"), MODELS[:3])
 @pytest.mark.parametrize("is_sparse", [False, True])
 def test_summed_curvatures(model, n_classes, is_sparse):
