@@ -58,8 +58,7 @@ def test_pieces_joined_by_no_weight_to_speak_of_give_exactly_zero(bridge):
 
 
 def test_an_eigensolver_that_runs_out_of_iterations_warns_and_errs_on_the_safe_side(monkeypatch):
-    monkeypatch.setattr(connectivity, "ITERATIONS", 1)
-    monkeypatch.setattr(connectivity, "MOST_RESTARTS", 1)
+    monkeypatch.setattr(connectivity, "LOBPCG_ITERATIONS", 1)
     with pytest.warns(FedGTVWarning, match="lower bound"):
         value = algebraic_connectivity(matrix(nx.hypercube_graph(10)))
     assert 0 < value < 2

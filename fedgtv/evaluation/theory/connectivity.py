@@ -15,6 +15,7 @@ LARGEST_DENSE = 600
 ROUNDING = 1e-14  # relative to the largest degree, an eigenvalue below this cannot be told from 0
 TOLERANCE = 1e-4  # on the residual over the eigenvalue, whose own error is about the square of that
 MOST_RESTARTS, ITERATIONS = 20, 150
+LOBPCG_ITERATIONS = 3000  # in one go: it returns its least residual, so short runs may never leave a dip
 SLACK = 1e-4  # the share by which `inverse_form` may be too high once it stops
 NARROW = 12  # a Laplacian whose bandwidth is below this many roots of its size has sparse factors
 
@@ -74,13 +75,16 @@ def _iterate(laplacian: sparse.csr_array) -> float | None:
     """LOBPCG on the vectors that sum to 0. Its tolerance is absolute, so each restart sets it anew."""
     n = laplacian.shape[0]
     settings = {"M": _preconditioner(laplacian), "Y": np.ones((n, 1)), "largest": False}
-    vector, target = np.random.default_rng(0).standard_normal((n, 1)), TOLERANCE
+    vector, target = np.random.default_rng(0).standard_normal((n, 1)), TOLERANCE / 4
     for _ in range(MOST_RESTARTS):
         with warnings.catch_warnings(action="ignore"):  # it warns whenever it uses up its iterations
-            (value,), vector = lobpcg(laplacian, vector, tol=target / 2, maxiter=ITERATIONS, **settings)
-        target = max(TOLERANCE * value, ROUNDING)
-        if np.linalg.norm(laplacian @ vector - value * vector) <= target:
+            (value,), vector = lobpcg(laplacian, vector, tol=target, maxiter=LOBPCG_ITERATIONS, **settings)
+        residual, allowed = np.linalg.norm(laplacian @ vector - value * vector), TOLERANCE * value
+        if residual <= max(allowed, ROUNDING):
             return float(value)
+        if residual > 2 * target:
+            break
+        target = max(allowed, ROUNDING) / 2
     return None
 
 
