@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import integrate, stats
 from scipy.special import expit, softmax
+from sklearn.metrics import adjusted_rand_score
 
 import fedgtv
 from fedgtv.datasets import clustered_regression
@@ -126,3 +127,10 @@ def test_a_users_model_with_a_hessian_is_learned_from_the_evidence():
     assert run.structure == "clusters" and run.summary["selection"]["learner"] == "evidence"
     assert_allclose(run.parameters / 100, truth, atol=0.2)
     assert_allclose(run.join(X[1] / 100, y[1]).parameters, run.parameters[1], atol=1)
+
+
+@pytest.mark.slow
+def test_a_component_that_mixes_the_last_two_clusters_is_split():
+    data = clustered_regression(1000, 100, 20, 10, 0.1, n_test=0, seed=6)
+    run = fedgtv.simulate(data, n_clusters=None, seed=6)
+    assert adjusted_rand_score(data.true_clusters, run.memberships.argmax(axis=1)) == 1

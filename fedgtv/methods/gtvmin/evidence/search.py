@@ -25,6 +25,7 @@ LEAST_COMPONENTS, MOST_COMPONENTS = 8, 400
 MOST_NUMBERS = 4_000_000  # in all components' curvatures
 PROGRESS = 0.01  # in the log likelihood, for each client
 PATIENCE, LONG_PATIENCE = 5, 40
+FIRST_SPLIT, SPLIT_EVERY = 2, 8  # in round trips without progress
 
 
 @dataclass(frozen=True)
@@ -220,15 +221,18 @@ class Sampler:
         new = int(np.clip(max(np.ceil(wanted), 1) - noisy, 0, max(most - len(quiet), 0)))
         equal = max(clients, 1) / max(noisy + new, 1)
         shares = np.append(np.where(quiet, sizes, equal), np.full(new, equal))
-        errors = np.append(
-            np.empty(0) if kept.noise is None else kept.noise, np.full(new, prior.noise or 1.0)
-        )
+        errors = np.empty(0) if kept.noise is None else kept.noise
+        centre, error = prior.mean, prior.noise or 1.0
+        if noisy and quiet.any() and (self.steps - self.best_step) % SPLIT_EVERY == FIRST_SPLIT:
+            # A mix of two clusters fits its clients too well for any to leave. Copies of it split them.
+            largest = np.where(quiet, 0, sizes).argmax()
+            centre, error = kept.centres[largest], errors[largest]
         self.noise = np.append(self.noise, np.full(new, self.typical))
         self.proposal = Proposal(
-            np.vstack([kept.centres, np.tile(prior.mean, (new, 1))]),
+            np.vstack([kept.centres, np.tile(centre, (new, 1))]),
             np.concatenate([kept.uncertainty, np.zeros((new, size, size))]),
             np.log(shares / shares.sum()),
-            None if prior.noise is None else errors,
+            None if prior.noise is None else np.append(errors, np.full(new, error)),
             kept.inherits,
         )
 
