@@ -121,7 +121,7 @@ class Total(Reduction):
 def _summed(kind: str, values: Array, weights: Array, groups: Array | None, n_groups: int | None) -> Payload:
     n, flat = len(values), values.reshape(len(values), -1)
     weights = np.asarray(weights, np.result_type(values, np.float32))
-    if groups is None:
+    if groups is None or n == 1:  # a node with one client would spend longer on the grouping than the sum
         sums, totals = (weights @ flat)[None], weights.sum(keepdims=True)
     else:
         groups, places = np.unique(groups, return_inverse=True)
