@@ -27,7 +27,8 @@ COLLINEAR = "some columns are so nearly collinear that rounding hides their effe
 OFFSET = "the target varies so little beside its mean that rounding hides the fit; subtract its mean"
 STIFF = (
     "the edges pull {:.0e} times as hard as the losses in some direction, because alpha is large or columns "
-    "are in small units or nearly collinear; lower alpha, standardise the columns or use solver='auto'"
+    "are in small units or nearly collinear; lower alpha, standardise the columns, set a ridge or use "
+    "solver='auto'"
 )
 UNEVEN = "the columns differ widely in their units or are nearly collinear; standardise them"
 ROUNDING = "rounding stops it, because alpha or some columns are in extreme units; standardise the columns"

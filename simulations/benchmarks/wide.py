@@ -22,7 +22,7 @@ from simulations.tables import print_table
 
 CLIENTS, ROWS = 40, 30
 RUNS: dict[str, dict[str, Any]] = {
-    "given": {"graph": "knn", "alpha": 0.1},
+    "given": {"graph": "knn", "alpha": 0.1, "model": fedgtv.models.Linear(ridge=1e-3)},
     "global": {"graph": "knn", "alpha": 0.1, "baselines": ["global"]},
     "default": {},
 }
@@ -65,6 +65,7 @@ def measure(kind: str, n_features: int, name: str) -> dict[str, Any]:
         "run": name,
         "features": n_features,
         "round trips": len(run.history),
+        "converged": run.converged,
         **timing,
         **memory,
         "MSE": score,

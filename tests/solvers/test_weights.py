@@ -105,14 +105,18 @@ def test_a_client_of_weight_zero_follows_its_neighbours():
     assert_allclose(W, dense_solution(problem, 0.5, factors), atol=1e-7)
 
 
-@pytest.mark.parametrize(("penalty", "form"), [("squared", "diagonal"), ("squared", "matrix")])
-def test_local_training_reaches_the_weighted_solution(penalty, form):
+@pytest.mark.parametrize("form", ["diagonal", "matrix"])
+@pytest.mark.parametrize(
+    ("penalty", "rounds"),
+    [("squared", 150), *(pytest.param(name, 600, marks=pytest.mark.slow) for name in ("l2", "l1"))],
+)
+def test_local_training_reaches_the_weighted_solution(penalty, rounds, form):
     problem, (metric, factors) = ragged_problem(1, n=4), some_weights(form, 3, 4)
     model = Torch(
         lambda: nn.Linear(3, 1, bias=False), "mse", learning_rate=0.1, decay_rounds=None, local_steps=2
     )
     weights = {"penalty_weights": metric, "client_weights": factors}
-    run = problem.run(model=model, alpha=0.3, penalty=penalty, max_rounds=150, **weights)
+    run = problem.run(model=model, alpha=0.3, penalty=penalty, max_rounds=rounds, **weights)
     expected = cvxpy_solution(problem, 0.3, "linear", penalty, 0.0, 1, factors, metric)
     assert_allclose(run.parameters, expected, atol=5e-3)
 
