@@ -8,6 +8,7 @@ from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid, ServerApp
+from flwr.supercore.exit import exit as flower_exit
 
 from fedgtv.errors import InputError, RunError
 from fedgtv.federation.grid import CoordinatorContext, NodeContext
@@ -19,6 +20,7 @@ from fedgtv.federation.state import StateLostError, perform, perform_from_state
 Config = dict[str, Any]
 NodeLoader = Callable[[Config, Config], tuple[Node, str]]
 """From the run config and the node config to a node in another process, and its data's fingerprint."""
+SECONDS_TO_SAVE_STATE = 120
 
 
 def make_client_app(load_node: NodeLoader, mods: Sequence[Any] = ()) -> ClientApp:
@@ -50,6 +52,8 @@ def _answer(message: Message, context: Context, load_node: NodeLoader) -> Messag
     request = unpack(message.content)
     if isinstance(context, NodeContext):
         return Message(pack(perform(context.node, request)), reply_to=message)
+    # A SuperNode's app saves its state as it exits, and Flower's own 5 seconds are too few for a large one.
+    vars(flower_exit)["FORCE_EXIT_TIMEOUT_SECONDS"] = SECONDS_TO_SAVE_STATE
     # What would stop a run in one process stops it here too.
     try:
         reply = perform_from_state(*load_node(context.run_config, context.node_config), request, context)

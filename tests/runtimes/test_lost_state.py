@@ -1,15 +1,18 @@
 """Flower saves a node's state after its reply, and only logs a failure."""
 
+import inspect
 import json
 
 import numpy as np
 import pytest
 from flwr.app import RecordDict
+from flwr.supercore.exit import flwr_exit
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import fedgtv
 from fedgtv.federation import messages
+from fedgtv.federation.apps import SECONDS_TO_SAVE_STATE
 from tests.runtimes.remote import QUICK, flwr_run, shares
 
 SMALL = {"name": "clustered_regression", "n_clients": 6, "n_clusters": 2, "n_features": 5}
@@ -87,3 +90,9 @@ def test_a_private_node_repeats_rounds_but_never_draws_a_gradients_noise_twice(w
     with pytest.warns(fedgtv.FedGTVWarning, match="privacy forbids drawing its noisy gradient again"):
         flwr_run(scenario, shares(2), losing(lambda count, request: descends(request)), out=str(app / "b"))
     assert len(fedgtv.load_run(app / "b").summary["lost_clients"]) == 3
+
+
+def test_flower_gives_a_node_time_to_save_its_state(write_scenario):
+    flwr_run(write_scenario(**QUICK, data=SMALL), shares(2))
+    assert "sleep(FORCE_EXIT_TIMEOUT_SECONDS)" in inspect.getsource(flwr_exit)
+    assert flwr_exit.__globals__["FORCE_EXIT_TIMEOUT_SECONDS"] == SECONDS_TO_SAVE_STATE

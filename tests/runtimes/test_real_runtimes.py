@@ -128,5 +128,6 @@ def test_a_model_of_over_50_megabytes(run_there, write_scenario, app, stock_mods
         scenario := write_scenario(**ONE_NEIGHBOUR, model="large:Large", solver=solver, data=data)
     )
     assert min(largest(f"Total array elements {way}", log) for way in ("received", "sent")) > 50e6
+    assert "Lost the node" not in (app / "out" / "summary.json").read_text()
     with np.load(app / "out" / "parameters.npz") as stored:
         np.testing.assert_allclose(stored["parameters"], run_scenario(Scenario.read(scenario)).parameters)
