@@ -45,6 +45,10 @@ class Source:
         return isinstance(columns, Mapping) and hasattr(columns.get(self.target or "label"), "num_classes")
 
     def __iter__(self) -> Iterator[tuple[Array, Array]]:
+        from torch.utils.data import DataLoader
+
+        if isinstance(self.dataset, DataLoader):
+            raise InputError(f"{self.what} is a DataLoader; give its .dataset, and batch_size to the model")
         if self.indexed:
             return map(self.item, range(len(self.dataset)))
         if not hasattr(self.dataset, "__iter__"):

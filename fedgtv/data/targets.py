@@ -95,7 +95,7 @@ def fit_target(parts: Sequence[Summary], name: str | None, task: str | None, not
 
 
 def _inference_note(task: str, title: str, labels: list[Any]) -> str:
-    note = f"Inferred {task}: {title} has {len(labels):,} whole values."
+    note = f"Inferred {task}: {title} has {len(labels):,} whole value{'s' * (len(labels) > 1)}."
     # Codes for classes are numbered without gaps too, so only the user can tell.
     if task == "classification" and 2 < len(labels) >= (labels[-1] - labels[0]) / 2:
         return (

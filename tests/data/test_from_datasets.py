@@ -126,3 +126,8 @@ def test_flower_datasets_partitions_with_62_classes_are_a_classification(lazy):
     run = fedgtv.simulate(data, model="mlp", graph=nx.path_graph(2), alpha=1, n_clusters=None, max_rounds=2)
     assert run.summary["metric"] == "accuracy"
     assert run.module(0).head.out_features == 62
+
+
+def test_a_data_loader_is_refused_by_name():
+    with pytest.raises(InputError, match="is a DataLoader; give its"):
+        FederatedData.from_datasets([torch.utils.data.DataLoader(Points(), batch_size=4)] * 2)
