@@ -154,7 +154,9 @@ def test_the_same_seed_gives_the_same_embedding(solver):
     np.testing.assert_array_equal(first, second)
 
 
-def test_a_long_lanczos_search_with_the_wide_block_agrees_with_the_dense_solve(monkeypatch):
+@pytest.mark.parametrize("torch_from", [0, 10**9])
+def test_a_long_lanczos_search_with_the_wide_block_agrees_with_the_dense_solve(monkeypatch, torch_from):
+    monkeypatch.setattr("fedgtv.clustering.solvers.block.products.TORCH_FROM", torch_from)
     monkeypatch.setattr("fedgtv.clustering.solvers.block.lanczos.WIDE_FROM", 0)
     graph = rand_laplace(1000, 3, density=0.1)
     H = fair_embedding(graph.weights, graph.groups, 18)

@@ -13,10 +13,9 @@ from fedgtv.clustering.limits import require_memory
 from fedgtv.clustering.problem import FairProblem, Settings, Solution
 from fedgtv.clustering.solvers import dense
 from fedgtv.clustering.solvers.block import chebyshev, lanczos
-from fedgtv.clustering.solvers.block.products import LANE, Products, open_products
+from fedgtv.clustering.solvers.block.products import LANCZOS_FROM, LANE, Products, open_products
 from fedgtv.clustering.solvers.block.ritz import DEFAULT_TOL, Ritz, confirm
 
-LANCZOS_FROM = 50  # weights a row
 REORDER_FROM = 10_000  # nodes
 DEFAULT_PASSES = 100
 BYTES_PER_BLOCK_ENTRY = 64

@@ -107,7 +107,7 @@ def search(
         if worst <= allowed:
             break
         price_of_a_check = (
-            size**2 * (size + SMALL_EIGH) / (CUBES_A_WEIGHT * n * (products.weights_per_row + STEP_OVERHEAD))
+            size**2 * (size + SMALL_EIGH) / (CUBES_A_WEIGHT * n * (products.price_per_row + STEP_OVERHEAD))
         )
         likely = _likely_steps(values[wanted - 1 : wanted + lane], lowest, worst / allowed)
         # The guess is too low at first. Where a check costs next to nothing, it is not trusted far.

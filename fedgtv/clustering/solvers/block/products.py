@@ -18,6 +18,9 @@ from fedgtv.errors import InputError
 
 LANE = 8  # vectors: a narrower block costs nearly as much
 WORK_A_THREAD = 60_000  # weights and vector entries: with less, waking a thread takes longer than its share
+LANCZOS_FROM = 50  # weights a row
+TORCH_FROM = 10**6  # sparse weights: with fewer, the faster products do not pay for importing PyTorch
+TORCH_SPEED = 3  # times that of SciPy's products
 TILE = (12, 2400)  # small enough that OpenBLAS multiplies it where it lies
 
 Strip = tuple[sparse.csc_array, slice]  # some columns of a matrix, and which they are
@@ -30,6 +33,10 @@ class Products:
         self.problem, self.spread, self.threads, self.device = problem, spread, threads, device
         self.is_sparse = sparse.issparse(problem.weights)
         self.weights_per_row = _count_weights(problem) / problem.n
+        self.by_torch = (
+            self.is_sparse and self.weights_per_row >= LANCZOS_FROM and problem.weights.size >= TORCH_FROM
+        )
+        self.price_per_row = self.weights_per_row / (TORCH_SPEED if self.by_torch else 1)
 
     @cached_property
     def single(self) -> Any:
@@ -64,7 +71,7 @@ class Products:
             return scale * self._times(self.problem.weights, scale * X)
         if self.device is not None:
             return (self._on_device @ self._on_device.new_tensor(X)).cpu().numpy()
-        return self._times(self.single, X)
+        return _summed_rows(self.single, X) if self.by_torch else self._times(self.single, X)
 
     def _times(self, W: Any, X: np.ndarray) -> np.ndarray:
         X = np.ascontiguousarray(X)
@@ -104,6 +111,19 @@ def _count_weights(problem: FairProblem) -> int:
     if isinstance(W, LandmarkKernel):
         return 2 * W.membership.nnz + (W.kernel.nnz if sparse.issparse(W.kernel) else 0)
     return W.size
+
+
+def _summed_rows(M: Any, X: np.ndarray) -> np.ndarray:
+    """M X for a symmetric sparse M, by PyTorch's weighted sums of rows, which are vectorised."""
+    import torch
+
+    indices, rows, starts, weights = (
+        torch.from_numpy(np.require(part, requirements="CW"))
+        for part in (M.indices, X, M.indptr[:-1], M.data)
+    )
+    return torch.nn.functional.embedding_bag(
+        indices, rows, starts, mode="sum", per_sample_weights=weights
+    ).numpy()
 
 
 def _tiled(rows: np.ndarray, X: np.ndarray) -> np.ndarray:
