@@ -9,7 +9,7 @@ from fedgtv.arrays import Array
 from fedgtv.data.rows import Rows
 
 SIZE_RATIO = 1.5  # no client is padded to more than this many times its rows
-PORTION = 4_000_000  # cells: work that needs a copy of the rows takes about this many at a time
+PORTION = 8_000_000  # cells: work that needs a copy of the rows takes about this many at a time
 
 
 @dataclass(frozen=True)
