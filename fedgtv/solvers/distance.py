@@ -113,8 +113,15 @@ def needs_following(coarse: CoarseLevel, size: int) -> bool:
 def following_sums(problem: Problem, W: Array, curvature: Curvature, steps: Array) -> Report:
     """The curvature and residual of a patch's move, if each client follows as far as suits its rows."""
     shift, product = 2 * problem.degree[:, None], second_order.hessian_product(problem.losses, W)
-    units = (np.broadcast_to(unit, W.shape) for unit in np.eye(W.shape[1]))
-    columns = [problem.patches.sum(shift * curvature.solve(product(unit))).rows for unit in units]
+
+    def followed(unit: Array) -> Array:
+        """(H + shift)^-1 H unit. Where H is the larger, its rounding would swamp this, so it is left out."""
+        pushed = product(np.broadcast_to(unit, W.shape))
+        steep = np.abs(pushed).max(axis=1, keepdims=True) > shift
+        solved = curvature.solve(np.where(steep, shift * unit, pushed))
+        return np.where(steep, unit - solved, solved)
+
+    columns = [problem.patches.sum(shift * followed(unit)).rows for unit in np.eye(W.shape[1])]
     return {
         "following": PerPatch(np.stack(columns, axis=2)),
         "following_residuals": problem.patches.sum(shift * steps),

@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy.linalg import block_diag
@@ -20,6 +20,13 @@ def ring(n=20, rows=3, d=4, seed=0):
     truth, Xs, A = random.normal(size=(2, d)), random.normal(size=(n, rows, d)), np.roll(np.eye(n), 1, 1)
     ys = [X @ truth[2 * i // n] + 0.1 * random.normal(size=rows) for i, X in enumerate(Xs)]
     return Problem(list(Xs), ys, A + A.T)
+
+
+def in_random_units(seed):
+    problem, random = ring(n=10, seed=seed), np.random.default_rng(seed)
+    scales, shifts = 10.0 ** random.uniform(-4, 4, 4), random.choice([0, 300], 4)
+    problem.Xs = [(X + shifts) * scales for X in problem.Xs]
+    return problem
 
 
 def with_ones(problem):
@@ -108,12 +115,19 @@ def test_what_rounding_hides_is_named():
 
 @settings(max_examples=12)
 @given(seed=st.integers(0, 10_000), power=st.integers(-8, 8), nodes=st.sampled_from([1, 2]))
+@example(seed=1389, power=-6, nodes=2)
 def test_the_default_solver_is_right_in_any_units(seed, power, nodes):
-    problem, random = ring(n=10, seed=seed), np.random.default_rng(seed)
-    scales, shifts = 10.0 ** random.uniform(-4, 4, 4), random.choice([0, 300], 4)
-    problem.Xs = [(X + shifts) * scales for X in problem.Xs]
+    problem = in_random_units(seed)
     run = solve(problem, alpha=10.0**power, nodes=nodes)
     assert run.converged and error(problem, run, stacked_solution(problem, 10.0**power)) < 1e-3
+
+
+@pytest.mark.filterwarnings("ignore:GTVMin did not converge")
+@pytest.mark.parametrize("seed", [170, 339])
+def test_losses_that_pull_1e19_times_as_hard_as_the_edges_hide_no_error(seed):
+    problem = in_random_units(seed)
+    run = solve(problem, alpha=1e-8, max_rounds=200)
+    assert not run.converged or error(problem, run, stacked_solution(problem, 1e-8)) < 1e-3
 
 
 def test_a_large_offset_column_beside_very_few_rows_is_right_or_named():
