@@ -162,7 +162,7 @@ def parse_numbers(column: pd.Series, decimal: str | None = None) -> tuple[Array,
     infinite = lower.str.fullmatch("[+-]?inf(?:inity)?").to_numpy()
     values[infinite] = np.where(lower[infinite].str.startswith("-"), -np.inf, np.inf)
     unreadable = (np.isnan(values) & ~lower.isin([*NO_VALUE, "-nan", "+nan"]).to_numpy())[codes]
-    open_cells = np.abs(point - comma) > 0
+    open_cells = (point < comma) | (point > comma)
     if usual and not shown:
         open_cells &= texts.str.contains(",").to_numpy()
     if mark is None and open_cells.any() and not unreadable.any():
