@@ -14,6 +14,7 @@ from fedgtv.data.scaling import Scaling
 
 WILD = 100  # a client is wild in a column where its mean square is this many times the typical one
 SPOILED = 2  # wild clients are left out of a column whose scale they raise by this factor
+MOST_WILD = 2, 0.1  # so many clients and this share of all; past that, such values are the column's own
 FEWEST_CLIENTS = 6  # with values in a column, to tell what is typical of it
 ROUNDING = 8 * np.finfo(float).eps
 CELLS_AT_ONCE = 2**20
@@ -68,9 +69,11 @@ def fit_scaling(
     first, sums = measure(None)
     centres, scales, varies = _estimates(first, sums["moments"], centred, n_features)
     if (sums[LARGEST] > (limits := _limits(sums, centred))).any():
+        everyone = sums["clients"][0]
         second, sums = measure(np.vstack([first, limits]))
         *tame, still_varies = _estimates(second, sums["moments"], centred, n_features)
-        spoiled = varies & still_varies & (scales > SPOILED * tame[1])
+        few = everyone - sums["clients"][0] <= MOST_WILD[0] + MOST_WILD[1] * everyone
+        spoiled = few & varies & still_varies & (scales > SPOILED * tame[1])
         centres, scales = np.where(spoiled, tame, [centres, scales])
     target = (float(centres[-1]), float(scales[-1])) if regression else (0.0, 1.0)
     return Scaling(centres[:n_features], scales[:n_features], *target, intercept)

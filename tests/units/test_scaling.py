@@ -73,6 +73,15 @@ def test_a_wild_client_leaves_the_scales_alone(n_clients, fault):
     assert [scaling.centres[0], scaling.target_centre] == pytest.approx([0, 0], abs=0.2)
 
 
+@pytest.mark.parametrize("n_rows", [1, 2])
+@pytest.mark.parametrize("near_the_mean", [0.5, 0.8])
+def test_many_values_near_the_mean_make_none_of_the_others_wild(near_the_mean, n_rows):
+    random = np.random.default_rng(0)
+    X, near = random.choice([-1.0, 1.0], (900, 1)), random.random(900) < near_the_mean
+    X[near, 0] = X[~near].mean() + random.choice([0, 0.005], near.sum())
+    assert measure(X, random.normal(size=900), n_rows)[0].scales[0] == pytest.approx(0.8, abs=0.05)
+
+
 @pytest.mark.parametrize("is_sparse", [False, True])
 def test_features_are_not_centred_if_sparse_or_without_an_intercept(is_sparse):
     X, y = columns()
