@@ -134,3 +134,10 @@ def test_a_component_that_mixes_the_last_two_clusters_is_split():
     data = clustered_regression(1000, 100, 20, 10, 0.1, n_test=0, seed=6)
     run = fedgtv.simulate(data, n_clusters=None, seed=6)
     assert adjusted_rand_score(data.true_clusters, run.memberships.argmax(axis=1)) == 1
+
+
+@pytest.mark.parametrize("seed", [3, 5])
+def test_no_cluster_hides_in_the_tails_of_anothers_component(seed):
+    data = clustered_regression(180, 3, n_rows=100, n_groups=3, group_effect=2, n_test=0, seed=seed)
+    found = fedgtv.simulate(data, n_clusters=None, seed=seed).memberships.argmax(axis=1)
+    assert adjusted_rand_score(np.unique(data.true_parameters, axis=0, return_inverse=True)[1], found) == 1

@@ -138,7 +138,7 @@ def _within_mixture(likelihood: Likelihood, mixture: Mixture, misfit: Array) -> 
         # Swap the residuals' density at the client's noise level for its integral over that level.
         log_likelihood += (rss / noise - fitted * np.log(noise)) / 2
         log_likelihood += student(rss, dof, mixture.noise, mixture.noise_dof)
-        unlike = rss > GROSS * 1000 ** (2 / mixture.noise_dof) * mixture.noise * (dof + 4)
+        unlike = is_gross(rss, dof, mixture.noise, mixture.noise_dof)
     each = log_weights, memberships, unlike, log_likelihood, noise, np.column_stack([rss, dof])
     return Posterior(*each, clients, components, weights, B, e, apply_transposed(B, e))
 
@@ -161,6 +161,11 @@ def student(rss: Array, rows: Array, scale: Any, dof: Any) -> Array:
     """The log density of residuals whose variance is inverse gamma, without the powers of 2 pi."""
     constant = gammaln((dof + rows) / 2) - gammaln(dof / 2)
     return constant - rows / 2 * np.log(dof * scale / 2) - (dof + rows) / 2 * np.log1p(rss / (dof * scale))
+
+
+def is_gross(rss: Array, rows: Array, scale: Any, dof: Any) -> Array:
+    """Whether residuals are too large even for the tails of `student`."""
+    return np.asarray(rss > GROSS * 1000 ** (2 / dof) * scale * (rows + 4))
 
 
 def whitening(B: Array, mixture: Mixture, noise: Array) -> tuple[Array, Array]:

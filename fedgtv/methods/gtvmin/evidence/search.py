@@ -15,7 +15,7 @@ from scipy.special import entr
 from fedgtv.arrays import Array
 from fedgtv.methods.gtvmin.evidence.families import Family
 from fedgtv.methods.gtvmin.evidence.likelihoods import Gaussian, Likelihood, apply, apply_transposed
-from fedgtv.methods.gtvmin.evidence.posterior import add_up, by_component, normalised, student
+from fedgtv.methods.gtvmin.evidence.posterior import add_up, by_component, is_gross, normalised, student
 
 NOISE_DOF = 16.0
 PRIOR_ROWS = 3.0  # behind a component's noise level
@@ -58,6 +58,9 @@ def draw_components(
     fits = -costs
     if proposal.noise is not None:
         fits = student(2 * costs, counts[:, None], proposal.noise, NOISE_DOF)
+        # Heavy tails would let a whole cluster stay in another's component, with next to no weight.
+        gross = is_gross(2 * costs, counts[:, None], proposal.noise, NOISE_DOF)
+        fits[gross & ~gross.all(axis=1, keepdims=True)] = -np.inf
     chance, log_likelihood = normalised(proposal.log_shares + fits)
     labels = np.minimum((chance.cumsum(axis=1) < chances[:, None]).sum(axis=1), count - 1)
     weights = np.ones(len(counts))
