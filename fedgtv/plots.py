@@ -56,7 +56,7 @@ def group_shares(run: Run, ax: Axes | None = None) -> Axes:
 
 
 def bounds(run: Run, ax: Axes | None = None) -> Axes:
-    """Each cluster's observed deviation beside the theorem's two bounds."""
+    """Each cluster's observed deviation beside its three bounds."""
     return _of_run(run_plots.bounds, run, ax)
 
 
