@@ -34,7 +34,7 @@ class Products:
         self.is_sparse = sparse.issparse(problem.weights)
         self.weights_per_row = _count_weights(problem) / problem.n
         self.by_torch = (
-            self.is_sparse and self.weights_per_row >= LANCZOS_FROM and problem.weights.size >= TORCH_FROM
+            self.is_sparse and self.weights_per_row >= LANCZOS_FROM and _count_weights(problem) >= TORCH_FROM
         )
         self.price_per_row = self.weights_per_row / (TORCH_SPEED if self.by_torch else 1)
 
@@ -118,7 +118,7 @@ def _summed_rows(M: Any, X: np.ndarray) -> np.ndarray:
     import torch
 
     indices, rows, starts, weights = (
-        torch.from_numpy(np.require(part, requirements="CW"))
+        torch.from_numpy(np.require(part, requirements=["C", "W"]))
         for part in (M.indices, X, M.indptr[:-1], M.data)
     )
     return torch.nn.functional.embedding_bag(
