@@ -13,13 +13,17 @@ from fedgtv.config.options import Options
 ROOT = Path(__file__).parents[1]
 PAGES = {"README.md": ROOT / "README.md"}
 PAGES |= {str(page.relative_to(ROOT / "docs")): page for page in sorted((ROOT / "docs").rglob("*.md"))}
+SLOW_PAGES = ("README.md", "tutorials/recovery.md")
 
 
 def examples(name):
     return re.findall(r"^```python\n(.*?)^```", PAGES[name].read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("name", [name for name in PAGES if examples(name)])
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW_PAGES)) for name in PAGES if examples(name)],
+)
 def test_the_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = types.ModuleType("__main__")

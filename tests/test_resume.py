@@ -115,6 +115,7 @@ def contents(folder):
     ],
     ids=lambda options: " ".join(str(value)[:12] for value in options.values()),
 )
+@pytest.mark.slow
 def test_five_rounds_and_five_more_are_ten_rounds(tmp_path, trips, options):
     options = FIXED | {"tol": 0, "checkpoint_seconds": 1000} | options
     expected = fedgtv.simulate(DATA, max_rounds=10, **options)
@@ -313,6 +314,7 @@ def test_a_disk_that_fills_in_mid_write_leaves_the_last_checkpoint_whole(tmp_pat
     assert_same(run, fedgtv.simulate(DATA, **FIXED))
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_at_any_write_leaves_a_resumable_run(tmp_path, monkeypatch):
     options, writes = FIXED | {"max_rounds": 2}, []
     monkeypatch.setattr(os, "fsync", writes.append)

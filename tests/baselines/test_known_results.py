@@ -116,6 +116,7 @@ def test_clusters_of_classifiers_are_recovered(train, name):
 
 
 @pytest.mark.parametrize("name", ["ifca", "cfl"])
+@pytest.mark.slow
 def test_clusters_of_networks_are_recovered(train, name):
     data = shuffled(clustered_regression(8, 2, 3, 30, separation=2), 0)
     fit = train(data, name, model=MLP([4], local_steps=1), max_rounds=16, n_clusters=2)
@@ -126,6 +127,7 @@ def test_ifca_takes_the_runs_number_of_clusters(train, uneven):
     assert len(np.unique(train(uneven, "ifca", n_clusters=5).clusters)) == 5
 
 
+@pytest.mark.slow
 def test_restarts_rescue_ifca_where_one_start_fails(train, monkeypatch):
     def recovered():
         sets = [clustered_regression(80, 8, 10, 8, seed=seed) for seed in range(6)]

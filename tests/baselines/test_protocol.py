@@ -111,6 +111,7 @@ def test_estimators_get_what_predictions_allow(data):
 
 @pytest.mark.parametrize("counts", [[1], [1, 1], [0, 1, 0], [0, 9, 1, 12, 0]], ids=str)
 @pytest.mark.parametrize("name", BASELINES)
+@pytest.mark.slow
 def test_clients_with_one_row_or_none_give_no_nan(train, name, counts):
     rng = np.random.default_rng(0)
     Xs, ys = [rng.normal(size=(m, 3)) for m in counts], [rng.normal(size=m) for m in counts]

@@ -51,6 +51,7 @@ def test_a_table_runs_and_predicts_in_its_own_units(capsys, table):
     np.testing.assert_allclose(answers["prediction"], table["sales"], atol=0.1)
 
 
+@pytest.mark.slow
 def test_a_real_table(capsys, tmp_path, real_data):
     table = real_data / "hsb82" / "data.csv"
     columns = "--client", "client", "--target", "mAch", "--features", "minrty,sx,ses", "--group", "sector"

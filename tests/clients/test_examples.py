@@ -3,6 +3,7 @@ import pytest
 from clients import batch_norm_cnn, mixed_estimators, quantile_regression
 
 
+@pytest.mark.slow
 def test_the_cnn_beats_local_training():
     methods = batch_norm_cnn.main(n_clients=12, rounds=15).summary["methods"]
     assert methods["gtvmin"]["score"] > methods["local"]["score"] + 0.05

@@ -40,6 +40,7 @@ def clean():
         {"corrupted": 0.1},
     ],
 )
+@pytest.mark.slow
 def test_the_learned_graph_keeps_the_honest_error_within_twice_the_clean_runs(conditions):
     run = fedgtv.simulate(DATA, conditions=conditions)
     lying, ours = liars_of(run), run.summary["methods"]["gtvmin"]

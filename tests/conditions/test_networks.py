@@ -208,6 +208,7 @@ def test_a_compressed_message_fits_its_bits_and_brings_the_copy_closer(seed, kep
     ("model", "solver"),
     [({"name": "mlp"}, "asynchronous_training"), (fedgtv.models.Sklearn(Ridge(0.01)), "refit")],
 )
+@pytest.mark.slow
 def test_networks_and_estimators_learn_from_neighbours_through_faults(model, solver):
     data = clustered_regression(n_clients=8, n_clusters=1, n_features=6, n_rows=3)
     common = {"model": model, "graph": nx.complete_graph(8), "n_clusters": None}

@@ -64,6 +64,7 @@ def test_trees_which_have_no_coef_beat_local_trees_and_one_pooled_tree():
     assert run.summary["methods"]["gtvmin"]["score"] < 0.8 * min(baselines)
 
 
+@pytest.mark.slow
 def test_the_coordinator_learns_the_graph_and_the_clusters():
     model = Sklearn(LinearRegression(), shared=20)
     run = fedgtv.simulate(clustered_regression(8, 2, 3, 15), model=model, max_rounds=3, baselines=["fedavg"])

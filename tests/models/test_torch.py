@@ -65,6 +65,7 @@ def test_a_bias_comes_last_and_clients_can_be_weighted_by_rows():
 
 
 @pytest.mark.parametrize("penalty", ["squared", "l2"])
+@pytest.mark.slow
 def test_a_very_large_alpha_gives_the_pooled_fit(penalty):
     pooled = np.linalg.lstsq(DATA.train.X, DATA.train.y)[0]
     run = train(DATA, Torch(linear, "mse"), alpha=1e12, penalty=penalty, tol=1e-4)

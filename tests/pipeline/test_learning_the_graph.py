@@ -66,6 +66,7 @@ def test_a_client_with_flipped_labels_does_not_loosen_a_shared_classifier():
     assert run.parameters[0, 0] < -1 and np.abs(run.parameters[1:, 0] - 3).max() < 0.5
 
 
+@pytest.mark.slow
 def test_neither_the_order_nor_the_seed_changes_the_clusters_of_very_unequal_clients():
     data = clustered_regression(60, 3, 6, 8, size_skew=1.5, n_test=0)
     order = np.random.default_rng(0).permutation(60)

@@ -221,6 +221,7 @@ def test_a_plot_without_data_says_why_and_leaves_no_figure_open():
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
+@pytest.mark.slow
 def test_chromium_shows_the_plots(report, tmp_path):
     flags = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-background-networking"]
     flags += [

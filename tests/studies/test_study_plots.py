@@ -148,6 +148,7 @@ def test_panels_share_one_scale_and_legend_even_where_a_bound_is_infinite(monkey
 
 
 @pytest.mark.parametrize("file", READY, ids=lambda file: file.stem)
+@pytest.mark.slow
 def test_the_last_point_of_each_ready_study_runs(file):
     grid = {key: values[-1:] for key, values in fedgtv.config.scenario.read_toml(file)["grid"].items()}
     table = fedgtv.sweep(file, grid=grid, seeds=1, workers=1).table
